@@ -48,6 +48,7 @@ RECIPES = {
     "adam": drop_in("adam"),
     "adamw": drop_in("adamw"),
     **{name: drop_in(name) for name in FAMILY},
+    "adamw-mu-bfloat16": drop_in("adamw", mu_dtype=jnp.bfloat16),
     "adamw-update": Recipe(adamw(), PLAIN, "update"),
     "adamw-chain": Recipe(optax.chain(optax.clip_by_global_norm(1.0), adamw()), CLIPPED),
     "adamw-eager": Recipe(adamw(), PLAIN, "eager"),

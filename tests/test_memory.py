@@ -24,4 +24,6 @@ def test_no_parameter_sized_temporaries(name):
     memory = train.lower(params, state, params).compile().memory_analysis()
     # Each sum over a leaf keeps partial sums that are an eighth of its size.
     partial_sums = SUMS.get(name, 0) * 3 * 512 * 1024 * 4 // 8
-    assert memory.temp_size_in_bytes < partial_sums + 512 * 1024 // 4
+    # A 16-bit result leaves its loop as bits. `step` keeps one leaf's at a time, `update` all.
+    bits = ("bfloat16" in name) * (3 if recipe.interface == "update" else 1) * 512 * 1024 * 2
+    assert memory.temp_size_in_bytes < partial_sums + bits + 512 * 1024 // 4

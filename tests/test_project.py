@@ -97,4 +97,4 @@ def test_importing_starts_no_back_end_and_needs_no_extra():
 
 def test_no_private_module_of_a_dependency_is_used():
     sources = [x.read_text("utf-8") for x in ROOT.glob("adamfn/**/*.py")]
-    assert sources and not any(re.search(r"(jax|optax)\._", x) for x in sources)
+    assert sources and not any(re.search(r"(jax|optax)\._[a-z]", x) for x in sources)

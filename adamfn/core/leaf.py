@@ -9,12 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from adamfn.core.fusion import alone, in_one_pass
+from adamfn.core.graph import spreading
 from adamfn.core.plan import Pipeline
 from adamfn.core.rows import read, write
 from adamfn.core.rule import Context, Rule, Values
 from adamfn.storage import floats, noise, weights
 from adamfn.storage.floats import DType
 from adamfn.storage.moments import Store
+
+_draw = spreading(noise.Noise.draw, static=(1, 2))
 
 
 class Leaf(NamedTuple):
@@ -72,6 +76,28 @@ def update_leaf(
     apply: bool,
 ) -> Outcome:
     """With `apply`, the output is the new weight. `rows` says which rows of a table these are."""
+
+    def advance(arrays: Any, others: Any) -> tuple[Any, Any]:
+        (param, stored), (pipeline, step, leaf, index, rows) = arrays, others
+        new = _advance(pipeline, step, Leaf(leaf, param, stored), index, rows, setting, apply)
+        return (new.output if apply else param, new.stored), new
+
+    # Only this package's rules are tested against all that XLA may do to a kernel.
+    if not all(type(rule).__module__.startswith("adamfn.") for rule in pipeline.rules):
+        return _advance(pipeline, step, leaf, index, rows, setting, apply)
+    others = pipeline, step, leaf.grad, index, rows
+    return in_one_pass(advance, (leaf.param, leaf.stored), others, jnp.shape(leaf.grad))[1]
+
+
+def _advance(
+    pipeline: Pipeline,
+    step: Step,
+    leaf: Leaf,
+    index: Array,
+    rows: Array | None,
+    setting: Setting,
+    apply: bool,
+) -> Outcome:
     dtype, arithmetic = setting.dtype, floats.widened(setting.dtype)
     real = floats.real_dtype(arithmetic)
     pipeline, (t, rate, weight_decay, l2, clip, shared) = jax.tree.map(
@@ -82,7 +108,7 @@ def update_leaf(
     weight: Any = None if leaf.param is None else jnp.asarray(leaf.param).astype(arithmetic)
     ctx = Context(t, rate, weight_decay, weight, shared)
     seed = noise.seed(step.number, index)
-    streams = (noise.Noise.draw(seed, i, jnp.shape(leaf.grad), rows) for i in itertools.count())
+    streams = (_draw(seed, i, jnp.shape(leaf.grad), rows) for i in itertools.count())
     # True, but XLA cannot know. On CPU a select on it ends a fusion, so that what follows reads
     # the stored result. Otherwise XLA computes it twice and must copy the array it overwrites.
     always = step.number > 0
@@ -109,8 +135,10 @@ def update_leaf(
         advances = history and type(rule).advance is not Rule.advance
         new = dict(rule.advance(again() if advances else update, old, ctx))
         for store in (store for store in stores if store.field in stored):
-            encoded = store.encode(new, arithmetic, next(streams))
+            encoded = store.encode(new, arithmetic, next(streams) if store.packed else None)
             keep(store.field, encoded, fence=store.packed)
+            if store.bits == 8:
+                stored[store.field] = alone(stored[store.field])
         # As in optax, a slot that is merely cast (mu_dtype) is used before the cast.
         new |= decode([store for store in stores if store.slots[0].dtype is None or store.packed])
         history.append((rule, old, new))
@@ -118,9 +146,10 @@ def update_leaf(
         update = rule.direction(update, old, new, ctx)
 
     if "residual" in stored:
-        residual = weights.next_residual(weight, stored["residual"], update, dtype, seed)
-        keep("residual", residual, fence=True)
-        update = weights.compensated_update(weight, stored["residual"], again(), dtype)
+        update, residual = weights.compensated_update(
+            weight, stored["residual"], update, dtype, seed
+        )
+        keep("residual", residual, fence=False)
     elif pipeline.rounding == "stochastic" and floats.is_half(dtype):
         update = weights.stochastic_update(weight, update, dtype, next(streams))
     else:
@@ -130,7 +159,9 @@ def update_leaf(
     # A slip in a rule would otherwise broadcast silently.
     chex.assert_equal_shape([update, g])
     chex.assert_trees_all_equal_shapes_and_dtypes(stored, leaf.stored)
-    return Outcome((weight + update if apply else update).astype(dtype), stored, tallies)
+    return Outcome(
+        (weight + update.astype(arithmetic) if apply else update).astype(dtype), stored, tallies
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("setting", "apply"))

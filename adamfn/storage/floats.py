@@ -77,3 +77,9 @@ def to_bits(x: Array) -> Array:
 
 def from_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def through_bits(x: Array) -> Array:
+    """`x`, by way of an integer: the form in which a narrow float can leave a CPU kernel."""
+    bits = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(bits, x.dtype)

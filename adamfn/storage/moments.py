@@ -89,7 +89,8 @@ class Store:
             return arithmetic
         return jax.dtypes.canonicalize_dtype(slot.dtype)
 
-    def encode(self, values: Values, arithmetic: DType, noise: Noise) -> Array:
+    def encode(self, values: Values, arithmetic: DType, noise: Any) -> Array:
+        """Only a packed store needs `noise`."""
         dtype = self.dtype(arithmetic)
         xs = [values[slot.name] for slot in self.slots]
         if not self.packed:

@@ -10,9 +10,9 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from adamfn.storage.floats import DType, clamp, from_bits, largest, to_bits
+from adamfn.storage.floats import DType, clamp, from_bits, largest, through_bits, to_bits
 from adamfn.storage.noise import Noise
 
 Rounding = Literal["compensated", "stochastic"]
@@ -58,16 +58,19 @@ def _add(weight: Array, update: Array, dtype: DType) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _update_to(target: Array, weight: Array, exact: Array, dtype: DType) -> Array:
-    """The update, exact in `dtype`, that takes `weight` to `target`. It stands for `exact`."""
+    """The update, of `dtype`, that takes `weight` to `target`. It stands for `exact`."""
     update = _round(_position(_add(target, -weight, dtype), dtype), dtype)
-    return jnp.where(exact == exact, update, exact)
+    update = jnp.where(exact == exact, update, jnp.nan)
+    if dtype == jnp.bfloat16:
+        return lax.bitcast_convert_type((to_bits(update) >> 16).astype(jnp.uint16), dtype)
+    return through_bits(update.astype(dtype))
 
 
 @_update_to.defjvp
 def _straight_through(
     dtype: DType, primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
 ) -> tuple[Array, Array]:
-    return _update_to(*primals, dtype), tangents[2]
+    return _update_to(*primals, dtype), tangents[2].astype(dtype)
 
 
 def stochastic_update(weight: Array, update: Array, dtype: DType, noise: Noise) -> Array:
@@ -76,24 +79,17 @@ def stochastic_update(weight: Array, update: Array, dtype: DType, noise: Noise) 
     return _update_to(_round(position, dtype, noise.upper(16)), weight, update, dtype)
 
 
-# The residual holds bits 1 to 16 of the master weight's position. Bit 16 repeats the weight's
-# last bit. That overlap lets the new weight be found from the *new* residual, so that XLA can
-# overwrite one and then the other in place, with no float32 copy of the master.
-
-
-def next_residual(
+def compensated_update(
     weight: Array, residual: Array, update: Array, dtype: DType, seed: Array
-) -> Array:
-    """The residual after `update` is added to the master weight."""
+) -> tuple[Array, Array]:
+    """Add `update` to the master weight: the update to the weight nearest it, and the residual.
+
+    The residual holds bits 1 to 16 of the master's position. Bit 16 is never read.
+    """
     fraction = residual.astype(jnp.int32) << 17 >> 16
     master = _value(_moved(weight, fraction, dtype), dtype)
     # Dropping bit 0 always the same way would make weights drift.
     coin = (seed >> 31).astype(jnp.int32)
-    return (_position(_add(master, update, dtype), dtype) + coin >> 1).astype(jnp.int16)
-
-
-def compensated_update(weight: Array, residual: Array, update: Array, dtype: DType) -> Array:
-    """The update to the weight nearest the new master, given the `next_residual`."""
-    estimate = _add(weight, update, dtype)
-    offset = (residual.astype(jnp.int32) << 16) - (_position(estimate, dtype) << 15) >> 15
-    return _update_to(_round(_moved(estimate, offset, dtype), dtype), weight, update, dtype)
+    position = _position(_add(master, update, dtype), dtype) + coin
+    nearest = _round(position, dtype)
+    return _update_to(nearest, weight, update, dtype), (position >> 1).astype(jnp.int16)

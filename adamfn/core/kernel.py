@@ -1,0 +1,134 @@
+"""Handing XLA's CPU compiler a ready-made loop with several results.
+
+This is the only code that reaches below JAX's own operations. docs/architecture.md gives the
+reason for each detail.
+"""
+
+import os
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
+from jax.interpreters import mlir
+
+# XLA aborts on a kernel that it dislikes, so an untested release gets plain operations instead.
+NEWEST_TESTED = (0, 12, 2)
+
+
+class Kernel(NamedTuple):
+    """Three jaxprs that share variables: a loop, what computes its inputs, and what follows it.
+
+    The loop's input i may be overwritten by its result `overwrites[i]`.
+    """
+
+    before: Any
+    loop: Any
+    after: Any
+    overwrites: list[int]
+
+    @property
+    def inputs(self) -> list[Any]:
+        first = self.loop.invars[: len(self.overwrites)]
+        read = dict.fromkeys([*first, *self.before.invars, *self.after.invars])
+        return [x for x in read if x not in self.loop.outvars]
+
+
+def is_available(ctx: Any) -> bool:
+    """Whether this program may hold a kernel: XLA cannot partition one, nor JAX export it."""
+    module = ctx.module_context
+    return (
+        jax.__version_info__ <= NEWEST_TESTED
+        and "fusion_emitters" not in os.environ.get("XLA_FLAGS", "")
+        and tuple(module.platforms) == ("cpu",)
+        and getattr(module.axis_context, "num_devices", None) == 1
+        and not module.lowering_parameters.for_export
+    )
+
+
+def emit(ctx: Any, jaxpr: Any, values: Mapping[Any, Any]) -> list[Any]:
+    """The operations of `jaxpr`, at the current place in the program."""
+    place = ctx.module_context, jaxpr, ctx.name_stack, ctx.tokens_in
+    operands = [values[x] for x in jaxpr.invars]
+    results, _ = mlir.jaxpr_subcomp(
+        *place, [], *operands, dim_var_values=[], const_lowering={}, outer_traceback=ctx.traceback
+    )
+    return list(results)
+
+
+def call(ctx: Any, kernel: Kernel, operands: Sequence[Any]) -> Any:
+    """The results of `kernel.after`, given values for `kernel.inputs`."""
+    module, results = ctx.module_context, _types(kernel.after)
+    aliases = kernel.overwrites if _overwrites(module) else []
+    signature = ir.FunctionType.get([x.type for x in operands], results)
+    with module.ip:
+        function = func.FuncOp("one_pass", signature)
+        function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    name = module.symbol_table.insert(function)
+    block = function.regions[0].blocks.append(*signature.inputs)
+    with ir.InsertionPoint(block):
+        values = dict(zip(kernel.inputs, block.arguments, strict=True))
+        made = _loop(ctx, kernel.loop, emit(ctx, kernel.before, values), aliases)
+        values.update(zip(kernel.loop.outvars, made, strict=True))
+        func.return_(emit(ctx, kernel.after, values))
+    # XLA mishandles a loop's operands when it merges or fuses them. So they are the parameters of
+    # a call that is never inlined, behind a barrier that constants cannot pass.
+    site = func.CallOp(results, name.value, list(stablehlo.OptimizationBarrierOp(operands).results))
+    site.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
+        {"inlineable": ir.StringAttr.get("false")}
+    )
+    return site.results
+
+
+def _loop(ctx: Any, jaxpr: Any, operands: Sequence[Any], aliases: list[int]) -> Any:
+    # Imported here, because a later jaxlib need not have it.
+    from jaxlib.mlir.dialects import mhlo
+
+    # Its value is ignored. It keeps a small enclosing loop from XLA's older code generator.
+    operands = [*operands, stablehlo.replica_id()]
+    fusion = mhlo.FusionOp(
+        _types(jaxpr),
+        operands,
+        fusion_kind=mhlo.FusionKindAttr.get("kLoop"),
+        output_operand_aliases=ir.ArrayAttr.get(
+            [mhlo.OutputOperandAlias.get([new], old, []) for old, new in enumerate(aliases)]
+        ),
+    )
+    body = fusion.regions[0].blocks.append(*[x.type for x in operands])
+    with ir.InsertionPoint(body):
+        *arguments, ignored = body.arguments
+        results = emit(ctx, jaxpr, dict(zip(jaxpr.invars, arguments, strict=True)))
+        mhlo.return_(_as_one_result(results, ignored))
+    return fusion.results
+
+
+def _as_one_result(arrays: Sequence[Any], ignored: Any) -> Any:
+    """The same arrays, out of one reduction over one element: a tuple would lose its layouts."""
+
+    def like(x: Any, shape: Sequence[int]) -> Any:
+        return ir.RankedTensorType.get(shape, x.type.element_type)
+
+    stacked = [stablehlo.reshape(like(x, [1, *x.type.shape]), x) for x in arrays]
+    starts = [stablehlo.convert(like(x, []), ignored) for x in arrays]
+    reduction = stablehlo.ReduceOp([x.type for x in arrays], stacked, starts, [0])
+    take_second = reduction.regions[0].blocks.append(*[x.type for x in starts * 2])
+    with ir.InsertionPoint(take_second):
+        stablehlo.return_(take_second.arguments[len(starts) :])
+    return reduction.results
+
+
+def _types(jaxpr: Any) -> list[Any]:
+    avals = [x.aval for x in jaxpr.outvars]
+    return [ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in avals]
+
+
+def _overwrites(module: Any) -> bool:
+    """Whether results are likely to replace their inputs. A wrong guess costs a copy."""
+    donations = "tf.aliasing_output", "jax.buffer_donor"
+    arguments = module.symbol_table["main"].attributes.get("arg_attrs", ())
+    donates = any(name in argument for argument in arguments for name in donations)
+    # JAX tells a lowering rule nothing about the loops around it.
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return donates or "_while_lowering" in callers
