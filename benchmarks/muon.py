@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from steps import Contender
+from interfaces import Contender
 from tasks import models
 from timing import machine, race
 from trees import transformer

@@ -15,7 +15,6 @@ class Recipe(NamedTuple):
 
     ours: Any
     theirs: Any
-    interface: str = "step"
     dtype: Any = jnp.float32
     period: int = 1
 
@@ -49,21 +48,15 @@ RECIPES = {
     "adamw": drop_in("adamw"),
     **{name: drop_in(name) for name in FAMILY},
     "adamw-mu-bfloat16": drop_in("adamw", mu_dtype=jnp.bfloat16),
-    "adamw-update": Recipe(adamw(), PLAIN, "update"),
-    "adamw-chain": Recipe(optax.chain(optax.clip_by_global_norm(1.0), adamw()), CLIPPED),
-    "adamw-eager": Recipe(adamw(), PLAIN, "eager"),
-    "schedule-eager": Recipe(adamfn.adamw(SCHEDULE), optax.adamw(SCHEDULE), "eager"),
+    "adamw-schedule": Recipe(adamfn.adamw(SCHEDULE), optax.adamw(SCHEDULE)),
     "clip": Recipe(adamw(clip_norm=1.0), CLIPPED),
-    "clip-update": Recipe(adamw(clip_norm=1.0), CLIPPED, "update"),
     "clip-skip": Recipe(adamw(clip_norm=1.0, skip_nonfinite=True), SKIPPING),
     "accumulate": Recipe(adamw(clip_norm=1.0, accumulate=4), MULTI, period=4),
-    "accumulate-update": Recipe(adamw(clip_norm=1.0, accumulate=4), MULTI, "update", period=4),
     "16bit": Recipe(adamw(moments="16bit"), PLAIN),
     "16bit-clip": Recipe(adamw(moments="16bit", clip_norm=1.0), CLIPPED),
     "8bit": Recipe(adamw(moments="8bit"), PLAIN),
     "8bit-clip": Recipe(adamw(moments="8bit", clip_norm=1.0), CLIPPED),
     "bfloat16": Recipe(adamw(), PLAIN, dtype=jnp.bfloat16),
-    "bfloat16-update": Recipe(adamw(), PLAIN, "update", jnp.bfloat16),
     "bfloat16-clip": Recipe(adamw(clip_norm=1.0), CLIPPED, dtype=jnp.bfloat16),
     "bfloat16-8bit-stochastic": Recipe(
         adamw(moments="8bit", rounding="stochastic"), PLAIN, dtype=jnp.bfloat16

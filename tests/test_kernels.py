@@ -8,16 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import normal, optax_factory, scan, update_and_apply
+from support import normal, optax_factory, scan, update_and_apply, with_kernels
 
 import adamfn
 from adamfn import extend
 from adamfn.core import kernel
 
-pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or jax.__version_info__ > kernel.NEWEST_TESTED,
-    reason="only tested releases of the CPU compiler are given kernels",
-)
+pytestmark = with_kernels
 
 P, G = normal(0, 128, 128), normal(1, 128, 128)
 

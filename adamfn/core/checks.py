@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from adamfn.core.devices import varying_axes
 from adamfn.core.leaf import Leaf
 from adamfn.core.leaves import Aval, aval
 from adamfn.core.plan import Pipeline, Plan, Scalars
@@ -65,6 +66,12 @@ def check_leaf(leaf: Leaf, param: Aval, plan: Plan, pipeline: Pipeline) -> None:
             raise ValueError(
                 f"{rule.label()} reads the whole table at each step, so it cannot take Rows. "
                 "Give the table another optimizer with optax.partition"
+            )
+    for rule in pipeline.rules:
+        if rule.needs_whole_leaf and varying_axes(leaf.grad):
+            raise ValueError(
+                f"{rule.label()} needs whole matrices, but inside shard_map each device holds a "
+                "part. Return the gradients from shard_map, and take the step outside it"
             )
     expected = plan.layout(pipeline, param)
     for name in plan.trees:

@@ -26,6 +26,6 @@ def encoded(field: str, values: Values, like: Array, index: int) -> Array:
     store = Store.named(field)
     if not store.packed:
         return jnp.array(values[field], like.dtype)
-    random = noise.Noise.initial(jnp.uint32(index), like.shape)
+    random = noise.Noise.initial(noise.tag(index), like.shape)
     arrays = {name: jnp.asarray(x) for name, x in values.items()}
     return store.encode(arrays, widened(like.dtype), random)

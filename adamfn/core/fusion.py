@@ -19,19 +19,23 @@ from adamfn.core.devices import mesh_of
 from adamfn.core.graph import Graph
 from adamfn.core.passes import Passes
 
-# Below this many elements, a kernel's call costs more than the passes that it saves.
-SMALLEST = 2**11
+# Below this many elements, starting a loop costs more than running it.
+SMALLEST = 2**13
 
 _mark = core.Primitive("in_one_pass")
 _mark.multiple_results = True
+
+
+def is_small(shape: tuple[int, ...]) -> bool:
+    size = math.prod(shape)
+    return isinstance(size, int) and size < SMALLEST
 
 
 def in_one_pass(
     fn: Callable[[Any, Any], tuple[Any, Any]], arrays: Any, others: Any, shape: tuple[int, ...]
 ) -> tuple[Any, Any]:
     """`fn(arrays, others)`, whose first result holds the next values of `arrays`."""
-    known = all(isinstance(n, int) for n in shape)
-    if not known or math.prod(shape) < SMALLEST or mesh_of((arrays, others)):
+    if is_small(shape) or mesh_of((arrays, others)):
         return fn(arrays, others)
     jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(arrays, others)
     call = core.jaxpr_as_fun(jaxpr)

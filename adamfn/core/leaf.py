@@ -69,7 +69,7 @@ def update_leaf(
     pipeline: Pipeline,
     step: Step,
     leaf: Leaf,
-    index: Array,
+    tag: Array,
     rows: Array | None = None,
     *,
     setting: Setting,
@@ -78,14 +78,14 @@ def update_leaf(
     """With `apply`, the output is the new weight. `rows` says which rows of a table these are."""
 
     def advance(arrays: Any, others: Any) -> tuple[Any, Any]:
-        (param, stored), (pipeline, step, leaf, index, rows) = arrays, others
-        new = _advance(pipeline, step, Leaf(leaf, param, stored), index, rows, setting, apply)
+        (param, stored), (pipeline, step, leaf, tag, rows) = arrays, others
+        new = _advance(pipeline, step, Leaf(leaf, param, stored), tag, rows, setting, apply)
         return (new.output if apply else param, new.stored), new
 
     # Only this package's rules are tested against all that XLA may do to a kernel.
     if not all(type(rule).__module__.startswith("adamfn.") for rule in pipeline.rules):
-        return _advance(pipeline, step, leaf, index, rows, setting, apply)
-    others = pipeline, step, leaf.grad, index, rows
+        return _advance(pipeline, step, leaf, tag, rows, setting, apply)
+    others = pipeline, step, leaf.grad, tag, rows
     return in_one_pass(advance, (leaf.param, leaf.stored), others, jnp.shape(leaf.grad))[1]
 
 
@@ -93,7 +93,7 @@ def _advance(
     pipeline: Pipeline,
     step: Step,
     leaf: Leaf,
-    index: Array,
+    tag: Array,
     rows: Array | None,
     setting: Setting,
     apply: bool,
@@ -107,7 +107,7 @@ def _advance(
         weight_decay = l2 = None
     weight: Any = None if leaf.param is None else jnp.asarray(leaf.param).astype(arithmetic)
     ctx = Context(t, rate, weight_decay, weight, shared)
-    seed = noise.seed(step.number, index)
+    seed = noise.seed(step.number, tag)
     streams = (_draw(seed, i, jnp.shape(leaf.grad), rows) for i in itertools.count())
     # True, but XLA cannot know. On CPU a select on it ends a fusion, so that what follows reads
     # the stored result. Otherwise XLA computes it twice and must copy the array it overwrites.
@@ -142,7 +142,7 @@ def _advance(
         # As in optax, a slot that is merely cast (mu_dtype) is used before the cast.
         new |= decode([store for store in stores if store.slots[0].dtype is None or store.packed])
         history.append((rule, old, new))
-        tallies |= rule.tally(update, new, ctx)
+        tallies |= rule.tally(new)
         update = rule.direction(update, old, new, ctx)
 
     if "residual" in stored:
@@ -166,13 +166,13 @@ def _advance(
 
 @functools.partial(jax.jit, static_argnames=("setting", "apply"))
 def update_rows(
-    pipeline: Pipeline, step: Step, leaf: Leaf, index: Array, *, setting: Setting, apply: bool
+    pipeline: Pipeline, step: Step, leaf: Leaf, tag: Array, *, setting: Setting, apply: bool
 ) -> Outcome:
     """`update_leaf` on the rows that a merged gradient touches."""
     indices, values = leaf.grad
     param, stored = jax.tree.map(lambda table: read(table, indices), (leaf.param, leaf.stored))
     part = Leaf(values, param, stored)
-    new = update_leaf(pipeline, step, part, index, indices, setting=setting, apply=apply)
+    new = update_leaf(pipeline, step, part, tag, indices, setting=setting, apply=apply)
     tables = leaf.param if apply else jnp.zeros_like(leaf.param), leaf.stored
     output, stored = jax.tree.map(lambda table, x: write(table, indices, x), tables, new[:2])
     return Outcome(output, stored, new.tallies)
@@ -191,9 +191,10 @@ def _gradient(
     if g.dtype.itemsize > arithmetic.itemsize and jnp.issubdtype(g.dtype, jnp.inexact):
         g = floats.carry_nan(floats.saturate(g, floats.largest(arithmetic)), g)
     g = g.astype(arithmetic)
-    # The second factor is NaN for a gradient that is not finite. The select between the two
+    top = floats.largest(arithmetic)
+    # The second factor is NaN for a gradient that is not finite. The clamp between the two
     # keeps XLA from multiplying them first.
-    g = floats.carry_nan(g, g) if clip is None else floats.saturate(g * clip[0]) * clip[1]
+    g = floats.carry_nan(g, g) if clip is None else floats.clamp(g * clip[0], top) * clip[1]
     if pipeline.maximize:
         g = -g
     if l2 is not None:

@@ -1,6 +1,7 @@
 """The gradient's global norm, for clipping and for finding inf and NaN."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from adamfn.core.devices import mesh_of
+from adamfn.core.fusion import is_small
 from adamfn.core.rule import Scalar, floored
 from adamfn.core.sums import total
-from adamfn.storage.floats import abs_sq, carry_nan, is_half, largest_squarable, widened
+from adamfn.storage.floats import DType, abs_sq, carry_nan, is_half, largest_squarable, widened
 
 
 class Norm(NamedTuple):
@@ -48,7 +50,17 @@ def _shrunk_sum_of_squares(g: Array, shrink: Array) -> Array:
     return total(abs_sq(g * shrink.astype(g.dtype)), simple=True)
 
 
+def _pooled(grads: Sequence[Array]) -> list[Array]:
+    """The same elements, with the small leaves of each dtype joined: one sum to compile and run."""
+    large: list[Array] = []
+    pools: dict[DType, list[Array]] = defaultdict(list)
+    for g in map(jnp.asarray, grads):
+        (pools[g.dtype] if is_small(g.shape) else large).append(g)
+    return large + [lax.concatenate([g.ravel() for g in pool], 0) for pool in pools.values()]
+
+
 def global_norm(grads: Sequence[Array]) -> Norm:
+    grads = grads if mesh_of(grads) else _pooled(grads)
     sums = [_sum_of_squares(g) for g in grads]
     dtypes = [s.dtype for s in sums] or [jnp.dtype("float32")]
     narrowest, widest = (pick(dtypes, key=lambda d: d.itemsize) for pick in (min, max))

@@ -93,7 +93,7 @@ class Rule:
         """The scalars kept for the whole tree, with their first values."""
         return {}
 
-    def tally(self, g: Array, new: Values, ctx: Context) -> Values:
+    def tally(self, new: Values) -> Values:
         """This leaf's terms of sums over all leaves."""
         return {}
 

@@ -31,7 +31,7 @@ def init(plan: Plan, params: Any) -> State:
         weight = jnp.zeros(*kind) if isinstance(param, jax.ShapeDtypeStruct) else param
         try:
             if layout := tuple(plan.layout(pipeline, kind).items()):
-                stored[i] = _arrays(pipeline, weight, np.uint32(i), layout, plan.shard_state)
+                stored[i] = _arrays(pipeline, weight, noise.tag(i), layout, plan.shard_state)
         except ValueError as error:
             raise ValueError(f"At {leaf_names(structure)[i]}: {error}.") from None
         widest = max(widest, real_dtype(kind.dtype), key=lambda dtype: dtype.itemsize)
@@ -54,12 +54,12 @@ def init(plan: Plan, params: Any) -> State:
 def _arrays(
     pipeline: Pipeline,
     weight: Array,
-    index: Array,
+    tag: Array,
     layout: tuple[tuple[str, Aval], ...],
     axis: str | None,
 ) -> dict[str, Array]:
     arithmetic = widened(weight.dtype)
-    random = noise.Noise.initial(index, weight.shape)
+    random = noise.Noise.initial(tag, weight.shape)
     arrays = {name: jnp.zeros(*kind) for name, kind in layout}
     for store in (store for store in pipeline.stores if store.field in arrays):
         values = {

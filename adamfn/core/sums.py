@@ -15,9 +15,8 @@ def total(x: Array, axis: int | None = None, *, simple: bool = False) -> Array:
     `simple` is faster, for an `x` that is just the square or the size of a stored array.
     """
     axes = [i for i in range(x.ndim) if axis in (None, i)]
-    axes = [i for i in axes if x.shape[i] % _FOLD == 0] + [
-        i for i in axes if x.shape[i] > 4 * _FOLD
-    ]
+    even = [i for i in axes if x.shape[i] % _FOLD == 0]
+    axes = even or [i for i in axes if x.shape[i] > 4 * _FOLD]
     # Splitting an axis could undo its sharding.
     if simple or not axes or x.size < _SMALL or mesh_of(x):
         return across_devices(jnp.sum(x, axis))

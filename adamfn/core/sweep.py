@@ -1,21 +1,21 @@
 """One compiled step over all trainable leaves: skip, accumulate, clip, then each leaf."""
 
-import functools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array, lax
 
-from adamfn.core.devices import keeping_places, varying_axes
+from adamfn.core.devices import keeping_places
 from adamfn.core.leaf import Leaf, Outcome, Setting, Step, update_leaf, update_rows
 from adamfn.core.norm import Norm, global_norm
 from adamfn.core.plan import Pipeline, Scalars
 from adamfn.core.rows import Rows, merged
 from adamfn.core.rule import Context
+from adamfn.core.stacks import grouped, stacked
 from adamfn.storage.floats import carry_nan, saturate
 
 Numbers = dict[str, Array]
@@ -23,7 +23,7 @@ Results = list[tuple[Array, dict[str, Array]]]
 
 
 # Compiled also when the caller does not jit, which saves a dispatch for every operation.
-@functools.partial(jax.jit, static_argnames=("settings", "apply", "axis"))
+@partial(jax.jit, static_argnames=("settings", "apply", "axis"))
 def sweep(
     pipelines: Sequence[Pipeline],
     scalars: Scalars,
@@ -76,12 +76,13 @@ def _sweep(
             size = _norm([leaf.grad for leaf in leaves]) if norm is None else norm
             clip = size.shrink, size.clip_factor(scalars.clip_norm)
         step = Step(count, scalars.rate, scalars.weight_decay, scalars.l2, clip, shared, go)
-        outcomes = []
-        for i, (leaf, setting) in enumerate(zip(leaves, settings, strict=True)):
-            _check_whole(leaf, pipelines[setting.pipeline])
-            update = update_rows if isinstance(leaf.grad, Rows) else update_leaf
-            arguments = pipelines[setting.pipeline], step, leaf, np.uint32(i)
-            outcomes.append(update(*arguments, setting=setting, apply=apply))
+        done: dict[int, Outcome] = {}
+        for group in grouped(pipelines, leaves, settings):
+            members, setting = [leaves[i] for i in group], settings[group[0]]
+            fn = update_rows if isinstance(members[0].grad, Rows) else update_leaf
+            update = partial(fn, pipelines[setting.pipeline], step, setting=setting, apply=apply)
+            done.update(zip(group, stacked(update, members, group, count), strict=True))
+        outcomes = [done[i] for i in range(len(leaves))]
         return _concluded(pipelines[0], step, outcomes), [x[:2] for x in outcomes]
 
     if scalars.accumulate is None:
@@ -99,15 +100,6 @@ def _sweep(
         new, results = take_step(go)
     results = [(x, kept | mean) for (x, kept), mean in zip(results, means, strict=True)]
     return counters, new, results
-
-
-def _check_whole(leaf: Leaf, pipeline: Pipeline) -> None:
-    rules = [rule.label() for rule in pipeline.rules if rule.needs_whole_leaf]
-    if rules and varying_axes(leaf.grad):
-        raise ValueError(
-            f"{rules[0]} needs whole matrices, but inside shard_map each device holds a part. "
-            "Return the gradients from shard_map, and take the step outside it."
-        )
 
 
 def _merged(grad: Any, param: Any) -> Any:

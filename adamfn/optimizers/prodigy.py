@@ -78,7 +78,7 @@ class Prodigy(Rule):
             u if ctx.weight_decay is None else u + ctx.weight_decay * ctx.param
         )
 
-    def tally(self, g: Array, new: Values, ctx: Context) -> Values:
+    def tally(self, new: Values) -> Values:
         return {"progress": new["progress"], "size": total(jnp.abs(new["grad_sum"]), simple=True)}
 
     def conclude(self, sums: Values, ctx: Context) -> Values:

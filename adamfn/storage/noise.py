@@ -6,7 +6,7 @@ that is all that unbiased rounding needs. Along a row it advances by the golden 
 costs one addition where a hash would cost a tenth of the step.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,9 +26,19 @@ def _scramble(x: Array) -> Array:
     return x ^ (x >> 15)
 
 
-def seed(count: Array, leaf: Array) -> Array:
+def tag(leaf: int) -> Any:
+    """A leaf's number, in disguise: XLA would compile new code for each plain one."""
+    return np.array([2**32 - 1, leaf], np.uint32)
+
+
+def number(tag: Array, count: Array) -> Array:
+    """The number in a tag, read by an index that is always 1 but that XLA cannot know."""
+    return lax.dynamic_index_in_dim(tag, (count >= 0).astype(jnp.uint32), keepdims=False)
+
+
+def seed(count: Array, tag: Array) -> Array:
     """One well-mixed word for a leaf at a step."""
-    word = _scramble(_scramble(count.astype(jnp.uint32)) + leaf.astype(jnp.uint32))
+    word = _scramble(_scramble(count.astype(jnp.uint32)) + number(tag, count))
     # XLA does not fuse a remainder into what follows, so leaves of one shape share a kernel.
     return lax.rem(word, _LARGEST_PRIME)
 
@@ -57,9 +67,9 @@ class Noise(NamedTuple):
         return cls(words + index(len(shape) - 1) * _odd_constant(0) if shape else words)
 
     @classmethod
-    def initial(cls, leaf: Array, shape: tuple[int, ...]) -> "Noise":
+    def initial(cls, tag: Array, shape: tuple[int, ...]) -> "Noise":
         """For values that enter a state outside any step. Steps count from 1."""
-        return cls.draw(seed(jnp.int32(0), leaf), 0, shape)
+        return cls.draw(seed(jnp.int32(0), tag), 0, shape)
 
     def upper(self, bits: int) -> Array:
         """int32 values, uniform in [0, 2**bits)."""

@@ -53,7 +53,7 @@ class Shuffled(Whole):
     def __init__(self, data: Any, batch_size: int, seed: list[int]) -> None:
         self.data, self.batch_size, self.seed = data, batch_size, seed
         self.size = len(jax.tree.leaves(data)[0])
-        self.period = self.steps_an_epoch = -(-self.size // batch_size)
+        self.steps_an_epoch: int = -(-self.size // batch_size)
         self.last_batch = self.size % batch_size
         # Small data sets are shuffled many epochs at a time.
         self.epochs_a_block = max(1, _CHUNK_STEPS // self.size)
@@ -61,7 +61,9 @@ class Shuffled(Whole):
 
     def _block(self, number: int) -> np.ndarray:
         if self.cached is None or self.cached[0] != number:
-            order = np.zeros((self.epochs_a_block, self.period * self.batch_size), np.uint32)
+            order = np.zeros(
+                (self.epochs_a_block, self.steps_an_epoch * self.batch_size), np.uint32
+            )
             used = order[:, : self.size]
             used[:] = np.arange(self.size)
             np.random.default_rng([*self.seed, number]).permuted(used, axis=1, out=used)
@@ -72,13 +74,13 @@ class Shuffled(Whole):
         indices = np.zeros((capacity(4 * self.batch_size), self.batch_size), np.uint32)
         steps, filled = min(steps, len(indices)), 0
         while filled < steps:
-            block, offset = divmod(first + filled, self.epochs_a_block * self.period)
+            block, offset = divmod(first + filled, self.epochs_a_block * self.steps_an_epoch)
             part = self._block(block)[offset : offset + steps - filled]
             indices[filled : filled + len(part)] = part
             filled += len(part)
         if not self.last_batch:
             return Chunk(steps, self.data, indices)
-        short = (first + 1 + np.arange(len(indices))) % self.period == 0
+        short = (first + 1 + np.arange(len(indices))) % self.steps_an_epoch == 0
         return Chunk(steps, self.data, indices, short)
 
 

@@ -99,7 +99,9 @@ def minimize(
     inputs = Inputs(rest, rate, key, tolerance)
     run = Run(task, inputs, start, Carry(weights, jax.tree.map(model.strong, start.state)))
     score = None if validation is None else _scorer(validation, task, inputs)
-    every = validate_every or (isinstance(source, batches.Shuffled) and source.period) or 100
+    every = (
+        validate_every or (isinstance(source, batches.Shuffled) and source.steps_an_epoch) or 100
+    )
 
     try:
         with tqdm(total=steps, unit="step", disable=None if progress else True) as bar:
