@@ -83,7 +83,10 @@ def update_leaf(
         return (new.output if apply else param, new.stored), new
 
     # Only this package's rules are tested against all that XLA may do to a kernel.
-    if not all(type(rule).__module__.startswith("adamfn.") for rule in pipeline.rules):
+    foreign = any(not type(rule).__module__.startswith("adamfn.") for rule in pipeline.rules)
+    # A float32 update is computed after the kernel, and would need a cast slot's old value.
+    casts = any(store.slots[0].dtype is not None for store in pipeline.stores)
+    if foreign or (casts and not apply and not floats.is_half(setting.dtype)):
         return _advance(pipeline, step, leaf, tag, rows, setting, apply)
     others = pipeline, step, leaf.grad, tag, rows
     return in_one_pass(advance, (leaf.param, leaf.stored), others, jnp.shape(leaf.grad))[1]
