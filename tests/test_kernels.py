@@ -117,6 +117,12 @@ def test_operands_that_xla_could_merge(shape):
     assert np.mean(np.isclose(scan(opt, params, grads, step=adamfn.step)[0], plain)) > 0.999
 
 
+@pytest.mark.parametrize("shape", [(2731, 3), (30, 31, 10)])
+def test_a_short_last_axis(shape):
+    params, grads = normal(0, *shape), normal(1, 2, *shape)
+    close(*(scan(x.adamw(0.1), params, grads, step=adamfn.step)[0] for x in (adamfn, optax)))
+
+
 def test_exported_programs_and_untested_releases_get_plain_operations(monkeypatch):
     opt = adamfn.adamw(0.1)
     step, arguments = jax.jit(stepper(opt)), (P, opt.init(P), G)

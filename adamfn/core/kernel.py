@@ -4,6 +4,7 @@ This is the only code that reaches below JAX's own operations. docs/architecture
 reason for each detail.
 """
 
+import math
 import os
 import traceback
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,17 @@ class Kernel(NamedTuple):
     overwrites: list[int]
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.loop.outvars[0].aval.shape
+
+    @property
+    def view(self) -> tuple[int, ...]:
+        """The shape to loop over. XLA vectorizes only a long last axis, and `before` indexes."""
+        *others, last = self.shape
+        narrow = others and last < 16 and not self.before.eqns
+        return (last, math.prod(others)) if narrow else self.shape
+
+    @property
     def inputs(self) -> list[Any]:
         first = self.loop.invars[: len(self.overwrites)]
         read = dict.fromkeys([*first, *self.before.invars, *self.after.invars])
@@ -51,17 +63,19 @@ def is_available(ctx: Any) -> bool:
 def emit(ctx: Any, jaxpr: Any, values: Mapping[Any, Any]) -> list[Any]:
     """The operations of `jaxpr`, at the current place in the program."""
     place = ctx.module_context, jaxpr, ctx.name_stack, ctx.tokens_in
-    operands = [values[x] for x in jaxpr.invars]
+    operands = [_reshaped(values[x], x.aval.shape) for x in jaxpr.invars]
     results, _ = mlir.jaxpr_subcomp(
         *place, [], *operands, dim_var_values=[], const_lowering={}, outer_traceback=ctx.traceback
     )
     return list(results)
 
 
-def call(ctx: Any, kernel: Kernel, operands: Sequence[Any]) -> Any:
+def call(ctx: Any, kernel: Kernel, operands: Sequence[Any]) -> list[Any]:
     """The results of `kernel.after`, given values for `kernel.inputs`."""
-    module, results = ctx.module_context, _types(kernel.after)
+    module, shape, view = ctx.module_context, kernel.shape, kernel.view
     aliases = kernel.overwrites if _overwrites(module) else []
+    operands = [_reshaped(x, view) if tuple(x.type.shape) == shape else x for x in operands]
+    results = _types(kernel.after, view)
     signature = ir.FunctionType.get([x.type for x in operands], results)
     with module.ip:
         function = func.FuncOp("one_pass", signature)
@@ -70,26 +84,28 @@ def call(ctx: Any, kernel: Kernel, operands: Sequence[Any]) -> Any:
     block = function.regions[0].blocks.append(*signature.inputs)
     with ir.InsertionPoint(block):
         values = dict(zip(kernel.inputs, block.arguments, strict=True))
-        made = _loop(ctx, kernel.loop, emit(ctx, kernel.before, values), aliases)
+        early = zip(kernel.loop.invars, emit(ctx, kernel.before, values), strict=True)
+        made = _loop(ctx, kernel, [values.get(var, x) for var, x in early], aliases)
         values.update(zip(kernel.loop.outvars, made, strict=True))
-        func.return_(emit(ctx, kernel.after, values))
+        func.return_([_reshaped(x, view) for x in emit(ctx, kernel.after, values)])
     # XLA mishandles a loop's operands when it merges or fuses them. So they are the parameters of
     # a call that is never inlined, behind a barrier that constants cannot pass.
     site = func.CallOp(results, name.value, list(stablehlo.OptimizationBarrierOp(operands).results))
     site.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
         {"inlineable": ir.StringAttr.get("false")}
     )
-    return site.results
+    return [_reshaped(x, shape) for x in site.results]
 
 
-def _loop(ctx: Any, jaxpr: Any, operands: Sequence[Any], aliases: list[int]) -> Any:
+def _loop(ctx: Any, kernel: Kernel, operands: Sequence[Any], aliases: list[int]) -> Any:
     # Imported here, because a later jaxlib need not have it.
     from jaxlib.mlir.dialects import mhlo
 
     # Its value is ignored. It keeps a small enclosing loop from XLA's older code generator.
     operands = [*operands, stablehlo.replica_id()]
+    types = _types(kernel.loop, kernel.view)
     fusion = mhlo.FusionOp(
-        _types(jaxpr),
+        types,
         operands,
         fusion_kind=mhlo.FusionKindAttr.get("kLoop"),
         output_operand_aliases=ir.ArrayAttr.get(
@@ -99,29 +115,26 @@ def _loop(ctx: Any, jaxpr: Any, operands: Sequence[Any], aliases: list[int]) -> 
     body = fusion.regions[0].blocks.append(*[x.type for x in operands])
     with ir.InsertionPoint(body):
         *arguments, ignored = body.arguments
-        results = emit(ctx, jaxpr, dict(zip(jaxpr.invars, arguments, strict=True)))
-        mhlo.return_(_as_one_result(results, ignored))
-    return fusion.results
-
-
-def _as_one_result(arrays: Sequence[Any], ignored: Any) -> Any:
-    """The same arrays, out of one reduction over one element: a tuple would lose its layouts."""
-
-    def like(x: Any, shape: Sequence[int]) -> Any:
-        return ir.RankedTensorType.get(shape, x.type.element_type)
-
-    stacked = [stablehlo.reshape(like(x, [1, *x.type.shape]), x) for x in arrays]
-    starts = [stablehlo.convert(like(x, []), ignored) for x in arrays]
-    reduction = stablehlo.ReduceOp([x.type for x in arrays], stacked, starts, [0])
+        results = emit(ctx, kernel.loop, dict(zip(kernel.loop.invars, arguments, strict=True)))
+        # They leave through one reduction over one element, because a tuple loses its layouts.
+        stacked = [_reshaped(x, [1, *kernel.view]) for x in results]
+        starts = [stablehlo.convert(x, ignored) for x in _types(kernel.loop, ())]
+        reduction = stablehlo.ReduceOp(types, stacked, starts, [0])
+        mhlo.return_(reduction.results)
     take_second = reduction.regions[0].blocks.append(*[x.type for x in starts * 2])
     with ir.InsertionPoint(take_second):
         stablehlo.return_(take_second.arguments[len(starts) :])
-    return reduction.results
+    return fusion.results
 
 
-def _types(jaxpr: Any) -> list[Any]:
-    avals = [x.aval for x in jaxpr.outvars]
-    return [ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in avals]
+def _reshaped(x: Any, shape: Sequence[int]) -> Any:
+    to = ir.RankedTensorType.get(shape, x.type.element_type)
+    return x if x.type == to else stablehlo.reshape(to, x)
+
+
+def _types(jaxpr: Any, shape: Sequence[int]) -> list[Any]:
+    elements = [mlir.dtype_to_ir_type(x.aval.dtype) for x in jaxpr.outvars]
+    return [ir.RankedTensorType.get(shape, element) for element in elements]
 
 
 def _overwrites(module: Any) -> bool:
