@@ -47,6 +47,7 @@ def in_one_pass(
 
 def alone(x: jax.Array) -> jax.Array:
     """`x`, to be stored by a pass of its own. Two short loops can beat one long one."""
+    # No kernel takes this operation, and it compiles to nothing.
     return jnp.copy(x)
 
 

@@ -77,19 +77,23 @@ def update_leaf(
 ) -> Outcome:
     """With `apply`, the output is the new weight. `rows` says which rows of a table these are."""
 
-    def advance(arrays: Any, others: Any) -> tuple[Any, Any]:
-        (param, stored), (pipeline, step, leaf, tag, rows) = arrays, others
-        new = _advance(pipeline, step, Leaf(leaf, param, stored), tag, rows, setting, apply)
+    def advance(arrays: Any, others: Any) -> tuple[Any, Outcome]:
+        (param, stored), (pipeline, step, grad, tag, rows) = arrays, others
+        new = _advance(pipeline, step, Leaf(grad, param, stored), tag, rows, setting, apply)
         return (new.output if apply else param, new.stored), new
 
+    arguments = (leaf.param, leaf.stored), (pipeline, step, leaf.grad, tag, rows)
+    if not _suits_a_kernel(pipeline, setting, apply):
+        return advance(*arguments)[1]
+    return in_one_pass(advance, *arguments, jnp.shape(leaf.grad))[1]
+
+
+def _suits_a_kernel(pipeline: Pipeline, setting: Setting, apply: bool) -> bool:
     # Only this package's rules are tested against all that XLA may do to a kernel.
-    foreign = any(not type(rule).__module__.startswith("adamfn.") for rule in pipeline.rules)
+    ours = all(type(rule).__module__.startswith("adamfn.") for rule in pipeline.rules)
     # A float32 update is computed after the kernel, and would need a cast slot's old value.
     casts = any(store.slots[0].dtype is not None for store in pipeline.stores)
-    if foreign or (casts and not apply and not floats.is_half(setting.dtype)):
-        return _advance(pipeline, step, leaf, tag, rows, setting, apply)
-    others = pipeline, step, leaf.grad, tag, rows
-    return in_one_pass(advance, (leaf.param, leaf.stored), others, jnp.shape(leaf.grad))[1]
+    return ours and (apply or floats.is_half(setting.dtype) or not casts)
 
 
 def _advance(
@@ -162,9 +166,8 @@ def _advance(
     # A slip in a rule would otherwise broadcast silently.
     chex.assert_equal_shape([update, g])
     chex.assert_trees_all_equal_shapes_and_dtypes(stored, leaf.stored)
-    return Outcome(
-        (weight + update.astype(arithmetic) if apply else update).astype(dtype), stored, tallies
-    )
+    output = weight + update.astype(arithmetic) if apply else update
+    return Outcome(output.astype(dtype), stored, tallies)
 
 
 @functools.partial(jax.jit, static_argnames=("setting", "apply"))
