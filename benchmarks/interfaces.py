@@ -57,7 +57,7 @@ class Contender:
         return updates if self.interface == "eager" else optax.apply_updates(params, updates), state
 
     def __call__(self) -> Any:
-        result, self.state = self.run(self.params, self.state, self.grads)
+        result, self.state, *_ = self.run(self.params, self.state, self.grads)
         if self.interface != "eager":
             self.params = result
         return result
@@ -72,8 +72,9 @@ class Loop(Contender):
 
     steps = 200
 
-    def step(self, params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
-        return super().step(params, state, jax.grad(bowl)(params))
+    def step(self, params: Any, state: Any, grads: Any) -> Any:
+        loss, grads = jax.value_and_grad(bowl)(params)
+        return *super().step(params, state, grads), loss
 
     def __call__(self) -> Any:
         if self.interface == "minimize":
