@@ -142,7 +142,7 @@ def _advance(
         advances = history and type(rule).advance is not Rule.advance
         new = dict(rule.advance(again() if advances else update, old, ctx))
         for store in (store for store in stores if store.field in stored):
-            encoded = store.encode(new, arithmetic, next(streams) if store.packed else None)
+            encoded = store.encode(new, arithmetic, next(streams))
             keep(store.field, encoded, fence=store.packed)
             if store.bits == 8:
                 stored[store.field] = alone(stored[store.field])

@@ -89,8 +89,7 @@ class Store:
             return arithmetic
         return jax.dtypes.canonicalize_dtype(slot.dtype)
 
-    def encode(self, values: Values, arithmetic: DType, noise: Any) -> Array:
-        """Only a packed store needs `noise`."""
+    def encode(self, values: Values, arithmetic: DType, noise: Noise) -> Array:
         dtype = self.dtype(arithmetic)
         xs = [values[slot.name] for slot in self.slots]
         if not self.packed:
