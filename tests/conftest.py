@@ -5,14 +5,10 @@ import matplotlib
 import pytest
 from hypothesis import HealthCheck, settings
 
-from adamfn.core import fusion
-
 # Compiling is most of the time, and pytest already keeps every core busy.
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_num_cpu_devices", 4)
 matplotlib.use("agg")
-# So that in the sample trees a matrix takes a CPU kernel, and a bias does not.
-fusion.SMALLEST = 8
 settings.register_profile(
     "seeded", derandomize=True, max_examples=25, deadline=None, suppress_health_check=HealthCheck
 )

@@ -9,7 +9,6 @@ import optax
 import pytest
 
 import adamfn
-from adamfn.core import program
 
 
 def _is_factory(x):
@@ -22,10 +21,6 @@ DROP_INS = [name for name in FACTORIES if name not in ("muon", "soap")]
 
 every_factory = pytest.mark.parametrize("name", FACTORIES)
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
-with_kernels = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or jax.__version_info__ > program.NEWEST_TESTED,
-    reason="only tested releases of the CPU compiler are given kernels",
-)
 HALVES = [jnp.bfloat16, jnp.float16]
 
 

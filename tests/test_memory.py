@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from recipes import RECIPES
-from support import update_and_apply, with_kernels
+from support import update_and_apply
 
 import adamfn
 
@@ -19,7 +19,6 @@ def temporaries(opt, step, params):
     return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
-@with_kernels
 @pytest.mark.parametrize("step", [adamfn.step, update_and_apply])
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_parameter_sized_temporaries(name, step):
@@ -35,7 +34,6 @@ def test_no_parameter_sized_temporaries(name, step):
     assert temporaries(recipe.ours, step, params) < partial_sums + bits + 512 * 1024 // 4
 
 
-@with_kernels
 @pytest.mark.parametrize("step", [adamfn.step, update_and_apply])
 @pytest.mark.parametrize(
     ("opt", "dtype"),

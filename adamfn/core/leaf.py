@@ -9,16 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.fusion import alone, in_one_pass
-from adamfn.core.graph import spreading
 from adamfn.core.plan import Pipeline
 from adamfn.core.rows import read, write
 from adamfn.core.rule import Context, Rule, Values
 from adamfn.storage import disguise, floats, noise, weights
 from adamfn.storage.floats import DType
 from adamfn.storage.moments import Store
-
-_draw = spreading(noise.Noise.draw, static=(1, 2))
 
 
 class Leaf(NamedTuple):
@@ -76,30 +72,6 @@ def update_leaf(
     apply: bool,
 ) -> Outcome:
     """With `apply`, the output is the new weight. `rows` says which rows of a table these are."""
-
-    def advance(arrays: Any, others: Any) -> tuple[Any, Outcome]:
-        (param, stored), (pipeline, step, grad, tag, rows) = arrays, others
-        new = _advance(pipeline, step, Leaf(grad, param, stored), tag, rows, setting, apply)
-        return (new.output if apply else param, new.stored), new
-
-    arguments = (leaf.param, leaf.stored), (pipeline, step, leaf.grad, tag, rows)
-    # Only this package's rules are tested against all that XLA may do to a kernel.
-    if not all(type(rule).__module__.startswith("adamfn.") for rule in pipeline.rules):
-        return advance(*arguments)[1]
-    # Without a global norm to wait for, this leaf's step may overlap the backward pass.
-    early = apply and step.clip is None and step.go is None
-    return in_one_pass(advance, *arguments, jnp.shape(leaf.grad), early)[1]
-
-
-def _advance(
-    pipeline: Pipeline,
-    step: Step,
-    leaf: Leaf,
-    tag: Array,
-    rows: Array | None,
-    setting: Setting,
-    apply: bool,
-) -> Outcome:
     dtype, arithmetic = setting.dtype, floats.widened(setting.dtype)
     real = floats.real_dtype(arithmetic)
     pipeline, (t, rate, weight_decay, l2, clip, shared) = jax.tree.map(
@@ -112,15 +84,16 @@ def _advance(
     plain = [name for name, x in arrays.items() if x is not None and x.dtype == arithmetic]
     ctx = Context(t, rate, weight_decay, weight, shared, plain)
     seed = noise.seed(step.number, tag)
-    draws = (partial(_draw, seed, i, jnp.shape(leaf.grad), rows) for i in itertools.count())
+    draws = (
+        partial(noise.Noise.draw, seed, i, jnp.shape(leaf.grad), rows) for i in itertools.count()
+    )
     stored = dict(leaf.stored)
 
     def keep(field: str, new: Array, bits: int = 32) -> None:
         # On CPU a select ends a fusion, so that what follows reads the stored word. Otherwise XLA
         # computes it twice and must copy the array that it overwrites.
         go = disguise.true(step.number) if step.go is None and bits < 32 else step.go
-        new = new if go is None else jnp.where(go, new, stored[field])
-        stored[field] = alone(new) if bits == 8 else new
+        stored[field] = new if go is None else jnp.where(go, new, stored[field])
 
     def decode(stores: list[Store]) -> dict[str, Array]:
         parts = [s.decode(stored[s.field], arithmetic) for s in stores if s.field in stored]

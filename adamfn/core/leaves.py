@@ -1,6 +1,7 @@
 """Reading users' trees: leaf types, paths, and errors that name a leaf."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -105,3 +106,15 @@ def align(structure: Any, tree: Any, what: str) -> list[Any]:
         odd = sorted(set(leaf_names(structure)) ^ set(leaf_names(theirs)))
         detail = f"only one of them has {', '.join(odd[:5])}" if odd else error
         raise ValueError(f"The gradient's tree does not match {what}: {detail}.") from None
+
+
+def is_small(shape: Shape) -> bool:
+    """Whether starting a loop over it costs more than running it."""
+    size = math.prod(shape)
+    return isinstance(size, int) and size < 2**13
+
+
+def is_large(shape: Shape) -> bool:
+    """Whether a loop over it waits for memory, and is shared among cores."""
+    size = math.prod(shape)
+    return isinstance(size, int) and size >= 2**17

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from adamfn.core.devices import mesh_of
-from adamfn.core.fusion import is_small
+from adamfn.core.leaves import is_small
 from adamfn.core.rule import Scalar, floored
 from adamfn.core.sums import total
 from adamfn.storage.floats import DType, abs_sq, carry_nan, is_half, largest_squarable, widened

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from adamfn.core.devices import mesh_of
-from adamfn.core.fusion import is_large, is_small
 from adamfn.core.leaf import Leaf, Outcome, Setting, Step, update_leaf, update_rows
+from adamfn.core.leaves import is_large, is_small
 from adamfn.core.plan import Pipeline
 from adamfn.core.rows import Rows
 from adamfn.storage import disguise
