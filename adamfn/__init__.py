@@ -1,9 +1,6 @@
 """Optimizers for JAX, with optax's names and numbers."""
 
 from adamfn import extend, plot, pytorch
-from adamfn.core.optimizer import step
-from adamfn.core.report import describe, eval_params, learning_rate
-from adamfn.core.rows import Rows
 from adamfn.interop.convert import from_optax
 from adamfn.optimizers.adabelief import adabelief
 from adamfn.optimizers.adadelta import adadelta
@@ -16,16 +13,19 @@ from adamfn.optimizers.amsgrad import amsgrad
 from adamfn.optimizers.compensate import compensate
 from adamfn.optimizers.lamb import lamb
 from adamfn.optimizers.lion import lion
-from adamfn.optimizers.muon import muon
+from adamfn.optimizers.matrix.muon import muon
+from adamfn.optimizers.matrix.soap import soap
 from adamfn.optimizers.prodigy import prodigy
 from adamfn.optimizers.radam import radam
 from adamfn.optimizers.rmsprop import rmsprop, scale_by_rms
 from adamfn.optimizers.schedule_free import schedule_free_adamw
 from adamfn.optimizers.sgd import sgd, trace
-from adamfn.optimizers.soap import soap
 from adamfn.training.lookups import value_and_sparse_grad
 from adamfn.training.minimize import minimize
 from adamfn.training.result import Result, StoppedEarly
+from adamfn.transform.describe import describe, eval_params, learning_rate
+from adamfn.transform.optimizer import step
+from adamfn.trees.rows import Rows
 
 __all__ = [
     "Result",

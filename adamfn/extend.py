@@ -1,25 +1,12 @@
 """The names that a new optimizer is written with."""
 
-from adamfn.core.arguments import Beta, Dtype, Momentum, NonNegative, Positive, Scheduled, Size
-from adamfn.core.leaves import LeafInfo
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import Options, factory
-from adamfn.core.rule import (
-    Context,
-    Rate,
-    Rule,
-    Scalar,
-    Slot,
-    Values,
-    WeightDecay,
-    abs_sq,
-    debias,
-    ema,
-    floored,
-    norm,
-    saturate,
-    total,
-)
+from adamfn.rules.arithmetic import abs_sq, debias, ema, floored, norm, saturate, total
+from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values, WeightDecay
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, Dtype, Momentum, NonNegative, Positive, Scheduled, Size
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import Options, factory
+from adamfn.trees.paths import LeafInfo
 
 __all__ = [
     "Beta",

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = ["contour", "losses", "trajectory"]
 
-Results = Result | Mapping[str, Result]
+Results = Result[Any] | Mapping[str, Result[Any]]
 
 
 def losses(results: Results, ax: "Axes | None" = None, *, smooth: int = 1) -> "Axes":
@@ -99,11 +99,11 @@ def _axes(ax: "Axes | None") -> "Axes":
     return ax or plt.subplots(layout="constrained")[1]
 
 
-def _labelled(results: Results) -> Mapping[Any, Result]:
+def _labelled(results: Results) -> Mapping[Any, Result[Any]]:
     return {None: results} if isinstance(results, Result) else results
 
 
-def _path(result: Result, select: Callable[[Any], Any]) -> np.ndarray:
+def _path(result: Result[Any], select: Callable[[Any], Any]) -> np.ndarray:
     """One row for each step, one column for each number."""
     if result.trajectory is None:
         raise ValueError("This result has no trajectory: call minimize with trajectory=True.")

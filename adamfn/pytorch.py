@@ -8,12 +8,12 @@ change no number: they are accepted and have no effect.
 
 from typing import Any, Unpack
 
-from adamfn.core.arguments import Beta, Betas, Momentum, NonNegative, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import MaskOptions, factory, is_zero, own_option
-from adamfn.core.rule import Rule
 from adamfn.interop import torch_rules
 from adamfn.optimizers import adadelta, adagrad, adam, adamax, rmsprop, sgd
+from adamfn.rules.rule import Rule
+from adamfn.transform.arguments import Beta, Betas, Momentum, NonNegative, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import MaskOptions, factory, is_zero, own_option
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop"]
 

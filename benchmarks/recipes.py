@@ -65,4 +65,11 @@ RECIPES = {
     "bfloat16-8bit-stochastic": Recipe(
         adamw(moments="8bit", rounding="stochastic"), PLAIN, dtype=jnp.bfloat16
     ),
+    "bfloat16-8bit-stochastic-clip": Recipe(
+        adamw(moments="8bit", rounding="stochastic", clip_norm=1.0), CLIPPED, dtype=jnp.bfloat16
+    ),
+}
+# optax's Muon takes every matrix, so adamfn's is told to.
+MATRIX_RECIPES = {
+    "muon": Recipe(adamfn.muon(RATE, routing={"": "matrix"}), optax.contrib.muon(RATE)),
 }

@@ -1,7 +1,8 @@
 """Time whole training steps, where XLA fuses the optimizer with a real backward pass.
 
 The batch is small, so that the optimizer's share is large. Both sides have the recipe's dtype,
-because it changes the cost of the model itself.
+because it changes the cost of the model itself. In half precision optax loses small updates, so it
+is also timed with float32 master weights in its state.
 """
 
 import argparse
@@ -10,7 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from interfaces import update_and_apply
 from recipes import RECIPES
 from tasks import models
@@ -23,10 +26,25 @@ DEFAULT = ["adamw", "clip", "clip-skip", "accumulate", "16bit-clip", "8bit-clip"
 DEFAULT += ["bfloat16", "bfloat16-clip"]
 
 
+def with_master_weights(opt: Any) -> Any:
+    """An optimizer whose state holds float32 weights, for `step_master`."""
+
+    def init(params: Any) -> Any:
+        master = optax.tree.cast(params, jnp.float32)
+        return master, opt.init(master)
+
+    return optax.GradientTransformation(init, opt.update)
+
+
+def step_master(opt: Any, grads: Any, state: Any, params: Any) -> Any:
+    master, state = update_and_apply(opt, optax.tree.cast(grads, jnp.float32), state[1], state[0])
+    return optax.tree.cast_like(master, params), (master, state)
+
+
 def training_step(opt: Any, step: Any, dtype: Any, tokens: jax.Array) -> Callable[[], Any]:
     params = transformer.init(jax.random.key(0), 4096, 64, width=512, layers=4)
     params = jax.tree.map(operator.methodcaller("astype", dtype), params)
-    carry = [params, jax.tree.map(jax.numpy.copy, opt.init(params))]
+    carry = [params, jax.tree.map(jnp.copy, opt.init(params))]
     train = jax.jit(
         lambda p, s, x: step(opt, jax.grad(transformer.loss)(p, x), s, p),
         donate_argnums=(0, 1),
@@ -42,19 +60,22 @@ def training_step(opt: Any, step: Any, dtype: Any, tokens: jax.Array) -> Callabl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=DEFAULT)
-    tokens = jax.numpy.asarray(np.random.default_rng(0).integers(0, 4096, (1, 65)))
+    tokens = jnp.asarray(np.random.default_rng(0).integers(0, 4096, (1, 65)))
     print(f"{machine()}; a transformer of 17M parameters, 64 tokens a step")
     for name in parser.parse_args().recipes:
         recipe = RECIPES[name]
         sides = [(recipe.ours, adamfn.step), (recipe.ours, update_and_apply)]
         sides.append((recipe.theirs, update_and_apply))
+        if recipe.dtype != jnp.float32:
+            sides.append((with_master_weights(recipe.theirs), step_master))
         steps = [training_step(*side, recipe.dtype, tokens) for side in sides]
-        step, update, theirs = race(steps, 21, recipe.period)
-        print(
-            f"{name:26}optax {theirs * 1e3:6.1f} ms; ratio {theirs / step:.2f} through step, "
-            f"{theirs / update:.2f} through update",
-            flush=True,
-        )
+        step, update, *peers = race(steps, 21, recipe.period)
+        for peer, theirs in zip(["optax", "with master weights"], peers, strict=False):
+            print(
+                f"{name:30}{peer:20}{theirs * 1e3:6.1f} ms; ratio {theirs / step:.2f} through "
+                f"step, {theirs / update:.2f} through update",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

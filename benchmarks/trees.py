@@ -1,5 +1,6 @@
 """Parameter trees with the shapes of real models."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,16 @@ def transformer(width: int = 512, layers: int = 8, vocabulary: int = 8192) -> Sh
         for name, (rows, columns) in dense.items():
             shapes[f"{i}/{name}/kernel"] = (rows * width, columns * width)
             shapes[f"{i}/{name}/bias"] = (columns * width,)
+        shapes |= {f"{i}/norm{j}/scale": (width,) for j in range(2)}
+    return shapes
+
+
+def llama(width: int = 2048, hidden: int = 5376, layers: int = 4, words: int = 26_624) -> Shapes:
+    shapes: Shapes = {"embedding": (words, width), "norm": (width,), "head": (width, words)}
+    dense = dict.fromkeys(["query", "key", "value", "out"], (width, width))
+    dense |= {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    for i in range(layers):
+        shapes |= {f"{i}/{name}/kernel": shape for name, shape in dense.items()}
         shapes |= {f"{i}/norm{j}/scale": (width,) for j in range(2)}
     return shapes
 
@@ -73,9 +84,10 @@ def size(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
 
 
+@functools.lru_cache(maxsize=32)
+def _normal(shape: tuple[int, ...]) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
+
+
 def random_tree(shapes: Shapes, scale: float, dtype: Any = jnp.float32) -> dict[str, jax.Array]:
-    rng = np.random.default_rng(0)
-    return {
-        name: jnp.asarray((rng.standard_normal(shape, np.float32) * scale).astype(dtype))
-        for name, shape in shapes.items()
-    }
+    return {name: (_normal(shape) * scale).astype(dtype) for name, shape in shapes.items()}

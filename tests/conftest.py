@@ -22,6 +22,15 @@ def _compile_each_program_once(tmp_path_factory):
 
 
 @pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    """Run the operations that a GPU or a TPU gets."""
+    jax.clear_caches()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

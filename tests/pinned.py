@@ -24,6 +24,7 @@ CASES = {
     "options": make("adam", rounding="stochastic", skip_nonfinite=True, accumulate=2),
     "NAdam": adamfn.pytorch.NAdam(0.01),
 }
+NOISY = [case for case in CASES if case.endswith("bit")] + ["options"]
 
 if __name__ == "__main__":
     saved = serialization.msgpack_restore(FILE.read_bytes()) if FILE.exists() else {}

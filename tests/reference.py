@@ -214,3 +214,28 @@ def soap(p, grads, learning_rate, b1=0.95, b2=0.95, precondition_frequency=10):
                 bases[i] = np.linalg.qr((factors[i] + ridge) @ bases[i]).Q
         v = abs(bases[0].conj().T @ left) ** 2 @ v @ abs(right.conj().T @ bases[1]) ** 2
         yield p
+
+
+def decoded(field, words):
+    """The slots in a field of compact words, by the tables in docs/formats.md."""
+    *names, bits = field.split("_")
+    w, bits = np.asarray(words).astype(np.int64), int(bits.removesuffix("bit"))
+
+    def size(code, mantissa):
+        exponent, fraction = code >> mantissa, code % 2**mantissa / 2**mantissa
+        return 2.0 ** (np.maximum(exponent, 1) - 127) * ((exponent > 0) + fraction)
+
+    def bfloat16(code):
+        return (-1.0) ** (code >> 15) * size(code % 2**15, 7)
+
+    if names[-1] == "unsigned":
+        return {names[0]: size(w, bits - 8)}
+    if names[-1] == "signed":
+        power = (-1.0) ** (w >> 7) * (2.0 ** (w % 128 - 63) - 2.0**-63) if bits == 8 else None
+        return {names[0]: bfloat16(w) if bits == 16 else power}
+    if bits == 16:
+        return dict(zip(names, (bfloat16(w >> 16), size(w % 2**16, 8)), strict=True))
+    e, c = w >> 2 & 255, w >> 10 & 31
+    q = np.maximum(c, 4 * c - 72)
+    mu = (-1.0) ** (w >> 15) * 2.0 ** (e // 2 + 60 - 127) * (2.0 ** (q // 4) * (1 + q % 4 / 4) - 1)
+    return dict(zip(names, (mu, size(w % 1024, 2)), strict=True))

@@ -1,6 +1,7 @@
 """Saved state resumes bit for bit."""
 
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -12,10 +13,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pinned
 import pytest
+import reference
 import two_hosts
 from flax import serialization
 from jax.sharding import NamedSharding, PartitionSpec
-from support import make, nth, scan, tree
+from support import f64, make, nth, scan, tree
 
 import adamfn
 
@@ -105,14 +107,54 @@ def test_two_processes_train_checkpoint_and_die_and_one_goes_on(tmp_path):
     )
 
 
-@pytest.mark.parametrize("case", pinned.CASES)
-def test_state_saved_in_format_1_opens_and_steps(case):
+def opened(case):
+    """The pinned weights and state, and the weights that the release reached from them."""
     opt, start = pinned.CASES[case], pinned.START
     saved = serialization.msgpack_restore(pinned.FILE.read_bytes())[case]
-    params, state = serialization.from_state_dict((start, opt.init(start)), saved["run"])
-    new = scan(opt, params, pinned.GRADS, state)[0]
-    for name, expected in saved["next"].items():
-        # Another processor may round a last bit differently, and stochastic rounding with it.
+    return *serialization.from_state_dict((start, opt.init(start)), saved["run"]), saved["next"]
+
+
+@pytest.mark.parametrize("case", [case for case in pinned.CASES if case not in pinned.NOISY])
+def test_state_saved_in_format_1_opens_and_steps(case):
+    params, state, following = opened(case)
+    new = scan(pinned.CASES[case], params, pinned.GRADS, state)[0]
+    for name, expected in following.items():
+        # Another processor may round a last bit differently.
         moved = np.float32(expected) - np.float32(params[name])
         error = np.float32(new[name]) - np.float32(expected)
         assert np.abs(error).mean() < 0.01 * np.abs(moved).mean()
+
+
+@pytest.mark.parametrize("case", pinned.NOISY)
+def test_noisy_state_saved_in_format_1_steps_as_it_did(case):
+    # Noise is no part of the format, so the release's result is one draw among these.
+    params, state, following = opened(case)
+    params, state = jax.tree.map(
+        lambda x: jnp.tile(x, (4000, 1, 1)) if x.ndim else x, (params, state)
+    )
+    grads = jax.tree.map(lambda g: jnp.tile(g[:, None], (1, 4000, 1, 1)), pinned.GRADS)
+    draws = scan(pinned.CASES[case], params, grads, state)[0]
+    for name, expected in following.items():
+        ours, expected = f64(draws[name]), f64(expected)
+        # A float32 weight has no noise, only round-off.
+        assert abs(expected - expected.clip(ours.min(0), ours.max(0))).max() < 1e-7
+        assert abs(expected - ours.mean(0)).mean() < 2 * ours.std(0).mean() + 1e-7
+
+
+@pytest.mark.parametrize("case", [case for case in pinned.NOISY if case.endswith("bit")])
+def test_words_saved_in_format_1_mean_what_the_docs_say(case):
+    params, state, _ = opened(case)
+    name = case.split()[0]
+    full = adamfn.from_optax(
+        make(name, **{"momentum": 0.9} if name == "rmsprop" else {}), state, params
+    )
+    fields = [field for field in state._fields if field.endswith("bit")]
+    assert fields
+    for field in fields:
+        for slot, value in reference.decoded(field, getattr(state, field)["float32"]).items():
+            np.testing.assert_allclose(getattr(full, slot)["float32"], value, rtol=1e-7)
+
+
+def test_a_state_pickled_in_format_1_opens():
+    state = pickle.loads(pinned.FILE.with_name("adam.pickle").read_bytes())
+    chex.assert_trees_all_equal(state, opened("adam")[1])

@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 from support import OPTIMIZERS, every_optimizer, make, normal, update_and_apply
 
 import adamfn
-from adamfn.storage.noise import Noise
+from adamfn.cpu.only import SCOPE
+from adamfn.storage.noise import Noise, Seed
 
 every_mesh = pytest.mark.parametrize(
     "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
@@ -189,6 +190,7 @@ def test_lowers_for_accelerators(name, options):
         jax.eval_shape(opt.init, params), params
     )
     assert exported.platforms == ("cuda", "tpu") and "lapack" not in exported.mlir_module()
+    assert SCOPE not in exported.mlir_module()
 
 
 def test_seven_billion_parameters_with_abstract_shapes():
@@ -214,5 +216,5 @@ def test_seven_billion_parameters_with_abstract_shapes():
 def test_noise_beyond_four_billion_elements():
     # These rows of a table 4,096 wide start 2**32 elements apart.
     rows = jnp.arange(512) * 2**20
-    starts = np.asarray(Noise.draw(jnp.uint32(7), 0, (512, 4096), rows).words[:, 0]) / 2**32
+    starts = np.asarray(Noise.draw(Seed.at(7), jnp.ones((512, 4096)), rows).words[:, 0]) / 2**32
     assert len(set(starts)) == 512 and abs(starts.mean() - 0.5) < 0.05

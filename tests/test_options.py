@@ -159,3 +159,11 @@ def test_step_takes_any_optax_transform_and_passes_extra_arguments():
     opt = optax.chain(adamfn.sgd(0.5), optax.contrib.reduce_on_plateau())
     assert adamfn.step(opt, 1.0, opt.init(2.0), 2.0, value=1.0)[0] == 1.5
     assert final(optax.scale(-0.5), 2.0, jnp.ones(2), step=adamfn.step) == 1.0
+
+
+def test_the_norm_counts_every_leaf_once_whatever_its_dtype():
+    grads = [tree(0), tree(1, dtype=jnp.bfloat16), jnp.int32(3)]
+    params = [tree(0), tree(1, dtype=jnp.bfloat16), 0.0]
+    updates = first_update(adamfn.sgd(1.0, clip_norm=1.0), grads, params)
+    norm = np.sqrt(sum(np.sum(np.float64(g) ** 2) for g in jax.tree.leaves(grads)))
+    np.testing.assert_allclose(updates[0]["kernel"], -tree(0)["kernel"] / norm, rtol=1e-6)

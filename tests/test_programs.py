@@ -1,5 +1,8 @@
 """No program around a step changes what it computes. Leaves have the sizes of real ones."""
 
+import functools
+import typing
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -29,7 +32,7 @@ def test_inputs_that_are_not_donated_survive():
 
 
 @pytest.mark.parametrize(
-    "program",
+    "whole",
     [
         lambda step, opt, p: step(opt, G, opt.init(p), p),
         lambda step, opt, p: step(opt, p, opt.init(p), p),
@@ -41,10 +44,10 @@ def test_inputs_that_are_not_donated_survive():
     ids=["fresh", "same", "transposed", "computed", "constant", "old and new"],
 )
 @pytest.mark.parametrize("name", ["adamw", "schedule_free_adamw"])
-def test_overwriting_is_safe_wherever_the_inputs_come_from(name, program):
+def test_overwriting_is_safe_wherever_the_inputs_come_from(name, whole):
     ours, theirs = getattr(adamfn, name), optax_factory(name)
-    run = jax.jit(lambda p: program(adamfn.step, ours(0.1), p)[0], donate_argnums=0)
-    expected = jax.jit(lambda p: program(update_and_apply, theirs(0.1), p)[0])(P)
+    run = jax.jit(lambda p: whole(adamfn.step, ours(0.1), p)[0], donate_argnums=0)
+    expected = jax.jit(lambda p: whole(update_and_apply, theirs(0.1), p)[0])(P)
     chex.assert_trees_all_close(run(P + 0), expected, atol=3e-6)
 
 
@@ -98,3 +101,106 @@ def test_without_the_fusion_emitters():
     except jax.errors.JaxRuntimeError as error:
         pytest.skip(f"this JAX has no such option: {error}")
     close(spectral_step(adamfn.adam(1e-2), adamfn.step, compiler_options=options), expected)
+
+
+LARGE = {"kernel": (512, 320), "stack": (3, 129, 257), "bias": (320,)}
+PROGRAMS = {}
+
+
+def program(fn):
+    PROGRAMS[fn.__name__] = fn
+    return fn
+
+
+def large(seed, dtype=np.float32):
+    return {name: normal((seed, len(x)), *x, dtype=dtype) for name, x in LARGE.items()}
+
+
+def pulled(p, toward):
+    """The gradient of a loss that mixes the weight's rows, as a layer's backward pass does."""
+
+    def loss(p):
+        w = jax.tree.map(lambda x, y: x.astype("float32") - y, p, toward)
+        return jnp.sum(jnp.tanh(G[:8, :1] * jnp.ones(512) @ w["kernel"] / 512)) + sum(
+            jnp.sum(x * x) for x in jax.tree.leaves(w)
+        )
+
+    return jax.grad(loss)(p)
+
+
+@program
+def in_scan(step, init, p):
+    def body(carry, _):
+        return step(pulled(carry[0], FAR), carry[1], carry[0]), None
+
+    return jax.lax.scan(body, (p, init(p)), length=3)[0][0]
+
+
+@program
+def in_cond(step, init, p):
+    def sometimes(i, carry):
+        return jax.lax.cond(i != 1, lambda p, s: step(pulled(p, FAR), s, p), lambda *x: x, *carry)
+
+    return jax.lax.fori_loop(0, 3, sometimes, (p, init(p)))[0]
+
+
+@program
+def in_remat(step, init, p):
+    take = jax.checkpoint(lambda p, s: step(pulled(p, FAR), s, p))
+    return take(*take(p, init(p)))[0]
+
+
+@program
+def two_optimizers(step, init, p):
+    other = jax.tree.map(jnp.flip, p)
+    first, _ = step(pulled(p, FAR), init(p), p)
+    second, _ = step(pulled(other, jax.tree.map(jnp.add, first, FAR)), init(other), other)
+    return first, second
+
+
+@program
+def old_and_new(step, init, p):
+    new, _ = step(pulled(p, FAR), init(p), p)
+    return new, jax.tree.map(lambda x: x.T + 0, p), new["kernel"][:320] - p["kernel"][:320].T
+
+
+@program
+def linear_algebra(step, init, p):
+    new, _ = step(pulled(p, FAR), init(p), p)
+    old_and_new = [x["kernel"].astype("float32") for x in (p, new)]
+    return new, [
+        (jnp.linalg.norm(w, 2) / 40, abs(jnp.linalg.qr(w)[1][0]) / 20) for w in old_and_new
+    ]
+
+
+# Far enough that no gradient is near zero, where Adam's step would hang on round-off.
+FAR = jax.tree.map(lambda x: 20 * jnp.sign(x), large(1))
+CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
+# Each with its weights' dtype, and how far it may be from optax in float32.
+RECIPES = {
+    "adamw": (adamfn.adamw(0.1), optax.adamw(0.1), "float32", 3e-6),
+    "clip": (adamfn.adamw(0.1, clip_norm=1.0, skip_nonfinite=True), CLIPPED, "float32", 3e-6),
+    "lamb": (adamfn.lamb(0.1), optax.lamb(0.1), "float32", 3e-6),
+    # Half of bfloat16's spacing below 8, and one more rounding in a difference of two weights.
+    "bfloat16": (adamfn.adamw(0.1, clip_norm=1.0), CLIPPED, "bfloat16", 2**-5),
+}
+
+
+@pytest.mark.parametrize("step", [adamfn.step, update_and_apply])
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_whole_programs_give_optax_numbers(name, recipe, step):
+    ours, theirs, dtype, atol = RECIPES[recipe]
+
+    def run(opt, step, params):
+        whole = functools.partial(PROGRAMS[name], functools.partial(step, opt), opt.init)
+        return optax.tree.cast(jax.jit(whole, donate_argnums=0)(params), "float32")
+
+    expected = run(theirs, update_and_apply, optax.tree.cast(large(0, dtype), "float32"))
+    chex.assert_trees_all_close(run(ours, step, large(0, dtype)), expected, rtol=0, atol=atol)
+
+
+def test_step_and_result_keep_the_type_of_the_parameters():
+    hints = typing.get_type_hints(adamfn.step)
+    assert typing.get_args(hints["return"])[0] is hints["params"]
+    assert typing.get_type_hints(adamfn.Result)["params"] in adamfn.Result.__parameters__

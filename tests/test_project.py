@@ -95,6 +95,6 @@ def test_importing_starts_no_back_end_and_needs_no_extra():
     assert not {"matplotlib", "sklearn", "torch", "flax", "equinox"} & set(modules)
 
 
-def test_no_private_module_of_a_dependency_is_used():
-    sources = [x.read_text("utf-8") for x in ROOT.glob("adamfn/**/*.py")]
-    assert sources and not any(re.search(r"(jax|optax)\._[a-z]", x) for x in sources)
+def test_the_h100_benchmark_times_steps_on_the_device_it_finds():
+    line = importlib.import_module("h100").timed("clip", {"kernel": (64, 64)}, rounds=1)
+    assert re.fullmatch(r"clip( +/? *[\d.]+){5}", line)

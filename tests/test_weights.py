@@ -79,11 +79,20 @@ def test_the_weight_is_the_one_nearest_to_the_exact_sum(dtype):
 
 @every_half
 @pytest.mark.parametrize("rounding", ["compensated", "stochastic"])
-def test_step_and_update_agree_bit_for_bit(dtype, rounding):
+def test_step_and_update_agree_bit_for_bit_away_from_zero(dtype, rounding):
     opt = adamfn.sgd(2.0**-7, rounding=rounding)
-    params, grads = normal(0, 300, dtype=dtype) / 16, normal(1, 100, 300, dtype=dtype)
+    params, grads = 1 + normal(0, 300, dtype=dtype) / 16, normal(1, 100, 300, dtype=dtype)
     stepped = scan(opt, params, grads, step=adamfn.step)[:2]
     chex.assert_trees_all_equal(stepped, scan(opt, params, grads)[:2])
+
+
+@every_half
+def test_step_loses_nothing_where_weights_cross_zero(dtype):
+    params, grads = normal(0, 300, dtype=dtype) / 64, normal(1, 100, 300)
+    path = trajectory(adamfn.sgd(2.0**-6), params, grads, step=adamfn.step)
+    expected = f64(params) - np.cumsum(f64(grads), 0) / 64
+    assert (np.diff(np.sign(expected), axis=0) != 0).sum() > 1000
+    assert_within(0.5, path, expected, dtype, atol=1e-6)
 
 
 def test_bytes_for_each_rounding():
@@ -107,9 +116,10 @@ def test_stochastic_rounding_is_unbiased_and_independent(dtype, start):
     assert moved.var() == pytest.approx(200 * 0.02 * 0.98, rel=0.1)
 
 
-def test_leaves_draw_different_noise():
+def test_leaves_with_different_gradients_draw_different_noise():
     params = [jnp.ones(1000, jnp.bfloat16)] * 2
-    a, b = final(adamfn.sgd(2.0**-9, rounding="stochastic"), params, [jnp.ones((20, 1000))] * 2)
+    grads = [1 + normal(seed, 20, 1000) / 1000 for seed in (0, 1)]
+    a, b = final(adamfn.sgd(2.0**-9, rounding="stochastic"), params, grads)
     assert abs(np.corrcoef(f64(a), f64(b))[0, 1]) < 0.3
 
 

@@ -1,1 +1,1 @@
-"""The one driver that lifts rules on single arrays to optimizers on pytrees."""
+"""Holds only the name that pickled states of format 1 ask for."""

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adamfn.core import fields
-from adamfn.core.devices import placed_like
-from adamfn.core.leaves import aval, flatten, leaf_names
-from adamfn.core.optimizer import Update
-from adamfn.core.rule import abs_sq
+from adamfn.interop import fields
+from adamfn.rules.arithmetic import abs_sq
+from adamfn.rules.pipeline import SCHEDULED
+from adamfn.transform.optimizer import Update
+from adamfn.trees.leaves import aval, flatten
+from adamfn.trees.paths import leaf_names
+from adamfn.trees.placement import placed_like
 
 Values = dict[tuple[str, str], Any]
 
@@ -113,7 +115,7 @@ def _count(counts: set[int], opt: Any, rules: Any) -> int:
     if len(counts) > 1:
         raise ValueError(f"The given state holds the counts {sorted(counts)}. Choose with count=.")
     if not counts and isinstance(opt.update, Update):
-        scheduled = any(map(callable, opt.update.plan.scalars))
+        scheduled = any(callable(getattr(opt.update.plan.pipeline, name)) for name in SCHEDULED)
         if scheduled or any(getattr(rule, "bias_correction", False) for rule in rules):
             raise ValueError("opt depends on the step, but the given state has none. Pass count=.")
     return max(counts, default=0)

@@ -7,12 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.plan import value_at
-from adamfn.core.rule import Context, Scalar, Values, floored
 from adamfn.optimizers.adam import Adam
 from adamfn.optimizers.amsgrad import AMSGrad
 from adamfn.optimizers.radam import RAdam
 from adamfn.optimizers.sgd import Trace
+from adamfn.rules.arithmetic import floored
+from adamfn.rules.pipeline import value_at
+from adamfn.rules.rule import Context, Scalar, Values
 
 
 class DampedTrace(Trace):

@@ -6,11 +6,13 @@ from typing import Any, Unpack
 
 from jax import Array
 
-from adamfn.core.arguments import Beta, NonNegative, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import MaskOptions, factory, own_option
-from adamfn.core.rule import Context, Scalar, Slot, Values, abs_sq, ema, saturate
 from adamfn.optimizers.adam import Adam
+from adamfn.rules.arithmetic import abs_sq, ema, saturate
+from adamfn.rules.rule import Context, Scalar, Values
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, NonNegative, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import MaskOptions, factory, own_option
 
 
 class AdaBelief(Adam):

@@ -6,10 +6,12 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.arguments import Beta, NonNegative, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import MaskOptions, factory, own_option
-from adamfn.core.rule import Context, Rule, Scalar, Slot, Values, abs_sq, ema, floored, saturate
+from adamfn.rules.arithmetic import abs_sq, ema, floored, saturate
+from adamfn.rules.rule import Context, Rule, Scalar, Values
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, NonNegative, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import MaskOptions, factory, own_option
 
 
 class AdaDelta(Rule):
@@ -30,9 +32,8 @@ class AdaDelta(Rule):
         return {"e_g": e_g, "e_x": saturate(ema(old["e_x"], step_squared, self.rho))}
 
     def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
-        # This is g * sqrt((old e_x + eps) / (e_g + eps)), with the old e_x eliminated.
-        gradients = floored(ema(new["e_g"] + self.eps, abs_sq(g), self.rho))
-        return jnp.sqrt(floored(new["e_x"] + self.rho * self.eps)) * (g / jnp.sqrt(gradients))
+        rms_x, rms_g = (jnp.sqrt(floored(x + self.eps)) for x in (old["e_x"], new["e_g"]))
+        return rms_x * (g / rms_g)
 
 
 @factory

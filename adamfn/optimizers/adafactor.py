@@ -8,29 +8,17 @@ from typing import Annotated, Any, Unpack
 import jax.numpy as jnp
 from jax import Array, lax
 
-from adamfn.core.arguments import Beta, Dtype, NonNegative, Positive, Range, Scheduled, Size
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import Options, factory, own_option
-from adamfn.core.rule import (
-    Context,
-    Rate,
-    Rule,
-    Scalar,
-    Shape,
-    Slot,
-    Values,
-    WeightDecay,
-    abs_sq,
-    ema,
-    floored,
-    norm,
-    saturate,
-    total,
-)
+from adamfn.rules.arithmetic import abs_sq, ema, floored, norm, saturate, total
+from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values, WeightDecay
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, Dtype, NonNegative, Positive, Range, Scheduled, Size
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import Options, factory, own_option
+from adamfn.trees.leaves import Shape
 
 
-def _rms(x: Array, simple: bool = False) -> Array:
-    return norm(x, simple=simple) / math.sqrt(max(x.size, 1))
+def _rms(x: Array) -> Array:
+    return norm(x) / math.sqrt(max(x.size, 1))
 
 
 class Factored(Rule):
@@ -99,7 +87,7 @@ class RelativeStep(Rule):
         if self.threshold is not None:
             scale = scale / jnp.maximum(1, _rms(g) / self.threshold)
         if self.relative:
-            scale = scale * jnp.maximum(_rms(ctx.param, simple="param" in ctx.plain), 1e-3)
+            scale = scale * jnp.maximum(_rms(ctx.param), 1e-3)
         return {"scale": scale}
 
     def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:

@@ -5,11 +5,13 @@ from typing import Unpack
 
 from jax import Array
 
-from adamfn.core.arguments import NonNegative, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import Options, factory
-from adamfn.core.rule import Context, Rule, Scalar, Slot, Values, abs_sq, floored, saturate
 from adamfn.optimizers.rmsprop import over_root
+from adamfn.rules.arithmetic import abs_sq, floored, saturate
+from adamfn.rules.rule import Context, Rule, Scalar, Values
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import NonNegative, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import Options, factory
 
 
 class AdaGrad(Rule):

@@ -6,10 +6,12 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.arguments import Beta, Dtype, NonNegative, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import BaseOptions, Options, factory, with_defaults
-from adamfn.core.rule import Context, Rule, Scalar, Slot, Values, abs_sq, debias, ema, floored
+from adamfn.rules.arithmetic import abs_sq, debias, ema, floored
+from adamfn.rules.rule import Context, Rule, Scalar, Values
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, Dtype, NonNegative, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import BaseOptions, Options, factory, with_defaults
 
 
 class Adam(Rule):

@@ -6,10 +6,12 @@ from typing import Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.arguments import Beta, NonNegative, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import Options, factory
-from adamfn.core.rule import Context, Rule, Scalar, Slot, Values, debias, ema, floored
+from adamfn.rules.arithmetic import debias, ema, floored
+from adamfn.rules.rule import Context, Rule, Scalar, Values
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, NonNegative, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import Options, factory
 
 
 class AdaMax(Rule):

@@ -5,11 +5,13 @@ from typing import Any, Unpack
 
 from jax import Array
 
-from adamfn.core.arguments import Beta, Dtype, NonNegative, Scheduled, ScheduledBeta
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import BaseOptions, factory
-from adamfn.core.rule import Context, Slot, Values, ema
 from adamfn.optimizers.adam import Adam
+from adamfn.rules.arithmetic import ema
+from adamfn.rules.rule import Context, Values
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, Dtype, NonNegative, Scheduled, ScheduledBeta
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import BaseOptions, factory
 
 
 class AdEMAMix(Adam):

@@ -7,11 +7,13 @@ from typing import Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.arguments import Beta, Dtype, NonNegative, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import Options, factory
-from adamfn.core.rule import Context, Slot, Values, debias, floored
 from adamfn.optimizers.adam import Adam
+from adamfn.rules.arithmetic import debias, floored
+from adamfn.rules.rule import Context, Values
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, Dtype, NonNegative, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import Options, factory
 
 
 class AMSGrad(Adam):

@@ -2,10 +2,10 @@
 
 from jax import Array
 
-from adamfn.core.arguments import checked
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.rule import Context, Rate, Values
+from adamfn.rules.rule import Context, Rate, Values
 from adamfn.storage.weights import Rounding
+from adamfn.transform.arguments import checked
+from adamfn.transform.optimizer import Optimizer, build
 
 
 class Compensate(Rate):

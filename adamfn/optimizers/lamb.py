@@ -5,11 +5,12 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.arguments import Beta, NonNegative, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import BaseOptions, factory
-from adamfn.core.rule import Context, Rate, Rule, Values, WeightDecay, norm
 from adamfn.optimizers.adam import Adam
+from adamfn.rules.arithmetic import norm
+from adamfn.rules.rule import Context, Rate, Rule, Values, WeightDecay
+from adamfn.transform.arguments import Beta, NonNegative, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import BaseOptions, factory
 
 
 class TrustRatio(Rule):
@@ -19,7 +20,7 @@ class TrustRatio(Rule):
     needs_params = True
 
     def advance(self, g: Array, old: Values, ctx: Context) -> Values:
-        weight = norm(ctx.param, simple="param" in ctx.plain)
+        weight = norm(ctx.param)
         # Adam's step can be tiny but not huge, so its squares are moved away from underflow.
         step = norm(g * 2.0**24) * 2.0**-24
         is_zero = (weight == 0) | (step == 0)

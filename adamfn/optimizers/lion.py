@@ -6,10 +6,12 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.arguments import Beta, Dtype, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import BaseOptions, factory
-from adamfn.core.rule import Context, Rule, Scalar, Slot, Values, ema, previous, saturate
+from adamfn.rules.arithmetic import ema, saturate
+from adamfn.rules.rule import Context, Rule, Scalar, Values
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, Dtype, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import BaseOptions, factory
 
 
 class Lion(Rule):
@@ -27,7 +29,7 @@ class Lion(Rule):
         return {"mu": saturate(ema(old["mu"], g, self.b2))}
 
     def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
-        return jnp.sign(ema(previous(old["mu"], new["mu"], g, self.b2), g, self.b1))
+        return jnp.sign(ema(old["mu"], g, self.b1))
 
 
 @factory

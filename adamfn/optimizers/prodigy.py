@@ -6,23 +6,12 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.arguments import Beta, Betas, NonNegative, Positive, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import MaskOptions, factory, own_option
-from adamfn.core.rule import (
-    Context,
-    Rate,
-    Rule,
-    Scalar,
-    Slot,
-    Values,
-    abs_sq,
-    ema,
-    floored,
-    saturate,
-    squarable,
-    total,
-)
+from adamfn.rules.arithmetic import abs_sq, ema, floored, saturate, squarable, total
+from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, Betas, NonNegative, Positive, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import MaskOptions, factory, own_option
 
 
 class Prodigy(Rule):
@@ -73,14 +62,12 @@ class Prodigy(Rule):
 
     def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
         u = new["mu"] / (jnp.sqrt(floored(new["nu"])) + ctx.shared["estim_lr"] * self.eps)
-        # Depending on the sum makes XLA read the weight before overwriting it, not copy it.
-        return (self.scale(ctx) + 0 * new["progress"]) * (
+        return self.scale(ctx) * (
             u if ctx.weight_decay is None else u + ctx.weight_decay * ctx.param
         )
 
     def tally(self, new: Values, ctx: Context) -> Values:
-        size = total(jnp.abs(new["grad_sum"]), simple="grad_sum" in ctx.plain)
-        return {"progress": new["progress"], "size": size}
+        return {"progress": new["progress"], "size": total(jnp.abs(new["grad_sum"]))}
 
     def conclude(self, sums: Values, ctx: Context) -> Values:
         past = self.b3 * ctx.shared["numerator_weighted"]

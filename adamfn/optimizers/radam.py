@@ -6,11 +6,11 @@ from typing import Annotated, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.arguments import Beta, NonNegative, Range, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import Options, factory
-from adamfn.core.rule import Context, Scalar, Values
 from adamfn.optimizers.adam import Adam
+from adamfn.rules.rule import Context, Scalar, Values
+from adamfn.transform.arguments import Beta, NonNegative, Range, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import Options, factory
 
 
 class RAdam(Adam):

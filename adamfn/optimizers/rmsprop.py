@@ -6,24 +6,13 @@ from typing import Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.arguments import Beta, Momentum, NonNegative, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import Options, factory
-from adamfn.core.rule import (
-    Context,
-    Rate,
-    Rule,
-    Scalar,
-    Slot,
-    Values,
-    WeightDecay,
-    abs_sq,
-    debias,
-    ema,
-    floored,
-    saturate,
-)
 from adamfn.optimizers.sgd import Trace
+from adamfn.rules.arithmetic import abs_sq, debias, ema, floored, saturate
+from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values, WeightDecay
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, Momentum, NonNegative, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import Options, factory
 
 
 def over_root(g: Array, v: Array, eps: Scalar, eps_in_sqrt: bool) -> Array:
@@ -68,7 +57,7 @@ class CenteredRMSProp(RMSProp):
 
     def advance(self, g: Array, old: Values, ctx: Context) -> Values:
         d = self.decay
-        mu = ema(old["mu"], g, d)
+        mu = saturate(ema(old["mu"], g, d))
         # The total weight of the values seen, before and after this one.
         before, after = (1 - d ** (ctx.t - 1), 1 - d**ctx.t) if self.bias_correction else (1, 1)
         past = jnp.asarray(d * before / after, ctx.t.dtype)

@@ -7,23 +7,14 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.core.arguments import Beta, Count, Dtype, NonNegative, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import MaskOptions, factory
-from adamfn.core.plan import value_at
-from adamfn.core.rule import (
-    Context,
-    Rate,
-    Rule,
-    Scalar,
-    Slot,
-    Values,
-    WeightDecay,
-    ema,
-    saturate,
-    squarable,
-)
 from adamfn.optimizers.rmsprop import RMSProp
+from adamfn.rules.arithmetic import ema, saturate, squarable
+from adamfn.rules.pipeline import value_at
+from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values, WeightDecay
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Beta, Count, Dtype, NonNegative, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import MaskOptions, factory
 
 
 class ScheduleFree(Rule):
@@ -48,21 +39,21 @@ class ScheduleFree(Rule):
         max_lr = jnp.maximum(ctx.shared["max_lr"], self.rate)
         return {"max_lr": max_lr, "weight_sum": ctx.shared["weight_sum"] + max_lr**self.power}
 
-    def odds(self, ctx: Context) -> tuple[Array, Array]:
-        """Whether x has a past, and this step's weight in it over that of all earlier ones."""
-        past = ctx.shared["weight_sum"]
-        weight = self.conclude({}, ctx)["max_lr"] ** self.power
-        return past > 0, weight / jnp.where(past > 0, past, 1)
+    def share(self, ctx: Context) -> Array:
+        """The paper's c: the new z's share of x. It is 1 until some step has had weight."""
+        new = self.conclude({}, ctx)
+        is_first = ctx.shared["weight_sum"] == 0
+        weight = new["max_lr"] ** self.power
+        return jnp.where(is_first, 1, weight / jnp.where(is_first, 1, new["weight_sum"]))
 
     def advance(self, g: Array, old: Values, ctx: Context) -> Values:
-        started, odds = self.odds(ctx)
-        offset = old["eval_offset"] - (1 - self.b1) * g
-        return {"eval_offset": saturate(squarable(offset) * jnp.where(started, 1 / (1 + odds), 0))}
+        # Here g is z's step, and x - y = (1 - b1) * (x - z).
+        offset = squarable(old["eval_offset"] - (1 - self.b1) * g)
+        return {"eval_offset": (1 - self.share(ctx)) * offset}
 
     def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
-        started, odds = self.odds(ctx)
-        x_step = jnp.where(started, -odds / (1 - self.b1) * new["eval_offset"], g)
-        return ema(saturate(x_step), g, self.b1)
+        x_step = self.share(ctx) * saturate(g - old["eval_offset"] / (1 - self.b1))
+        return ema(x_step, g, self.b1)
 
 
 @dataclasses.dataclass(frozen=True)

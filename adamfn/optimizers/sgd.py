@@ -5,10 +5,12 @@ from typing import Any, Unpack
 
 from jax import Array
 
-from adamfn.core.arguments import Dtype, Momentum, Scheduled
-from adamfn.core.optimizer import Optimizer, build
-from adamfn.core.options import Options, factory
-from adamfn.core.rule import Context, Rule, Scalar, Slot, Values, saturate
+from adamfn.rules.arithmetic import saturate
+from adamfn.rules.rule import Context, Rule, Scalar, Values
+from adamfn.rules.slot import Slot
+from adamfn.transform.arguments import Dtype, Momentum, Scheduled
+from adamfn.transform.optimizer import Optimizer, build
+from adamfn.transform.options import Options, factory
 
 
 class Trace(Rule):

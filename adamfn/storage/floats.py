@@ -1,13 +1,12 @@
 """Float dtypes, limits and bit patterns."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-DType = np.dtype[Any]
+from adamfn.trees.leaves import DType
 
 # The bits of a float32 below its exponent.
 MANTISSA = 23
@@ -49,23 +48,9 @@ def abs_sq(x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
 
 
-def saturate(x: Array, limit: float | None = None) -> Array:
-    """Hold `x` within +-limit, by default its dtype's largest number. NaN stays NaN.
-
-    Ending a slot's expression with it also keeps XLA from computing that twice, from a copy.
-    """
-    top = largest(x.dtype) if limit is None else limit
-
-    def hold(part: Array) -> Array:
-        part = jnp.where(part > top, top, part)
-        return jnp.where(part < -top, -top, part)
-
-    return by_parts(hold, x)
-
-
-def clamp(x: Array, limit: float) -> Array:
-    """`saturate` as one operation on one array: XLA repeats it for each use, and stores nothing."""
-    top = real_dtype(x.dtype).type(limit)
+def clamp(x: Array, limit: float | None = None) -> Array:
+    """Hold `x` within +-limit, by default its dtype's largest number. NaN stays NaN."""
+    top = real_dtype(x.dtype).type(largest(x.dtype) if limit is None else limit)
     return by_parts(lambda part: lax.clamp(-top, part, top), x)
 
 
@@ -85,9 +70,3 @@ def magnitude(x: Array) -> Array:
 
 def from_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
-
-
-def through_bits(x: Array) -> Array:
-    """`x`, by way of an integer: the form in which a narrow float can leave a CPU kernel."""
-    bits = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
-    return lax.bitcast_convert_type(bits, x.dtype)

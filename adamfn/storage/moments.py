@@ -1,9 +1,14 @@
-"""Which arrays hold a rule's slots, for each `moments` format."""
+"""The formats in which a rule's slots are kept between steps.
 
+A field's name spells out its format. Orbax casts on restore, so only a different name makes a
+checkpoint of another format fail.
+"""
+
+import abc
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,142 +16,186 @@ import numpy as np
 from jax import Array
 
 from adamfn.storage import codes
-from adamfn.storage.floats import DType, is_complex, largest, real_dtype, saturate
+from adamfn.storage.floats import clamp, is_complex, largest, real_dtype, widened
 from adamfn.storage.noise import Noise
+from adamfn.trees.leaves import Aval, DType, Shape
 
-Moments = Literal["full", "16bit", "8bit"]
-Shape = tuple[int, ...]
 Values = Mapping[str, Array]
 
-_BITS = {"full": 32, "16bit": 16, "8bit": 8}
+
+class Store(abc.ABC):
+    """Turns some slots into arrays of the state, and back.
+
+    Attributes:
+        packed: Whether the arrays hold integer codes, rounded stochastically.
+    """
+
+    packed: ClassVar[bool] = True
+
+    @property
+    def is_cast(self) -> bool:
+        """Whether it holds floats of a dtype that the user chose."""
+        return False
+
+    @property
+    @abc.abstractmethod
+    def slots(self) -> tuple[str, ...]:
+        """The names of the slots that it holds."""
+
+    @property
+    @abc.abstractmethod
+    def field(self) -> str:
+        """The name of its array in the state."""
+
+    @abc.abstractmethod
+    def layout(self, weight: Aval) -> dict[str, Aval]:
+        """The arrays that it keeps for a weight, by field."""
+
+    @abc.abstractmethod
+    def encode(self, values: Values, noise: Iterator[Noise]) -> dict[str, Array]:
+        """The arrays that hold these values of the slots."""
+
+    @abc.abstractmethod
+    def decode(self, arrays: Values) -> dict[str, Array]:
+        """The slots' values, in float32 or wider."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
-    """An array that a rule keeps for each parameter.
-
-    Attributes:
-        name: The field of the state that holds it.
-        signed: False for a real, non-negative value such as a second moment.
-        initial: Its value before the first step: a number, or a function of the weight.
-        min_bits: The narrowest storage that the rule works with: 8, 16, or 32 for full precision.
-        over: The non-negative slot whose square root bounds this one. The two share a word.
-        dtype: What to round it to between steps, for optax's `mu_dtype` and the like.
-        shape: Maps the parameter's shape to the slot's, or to None where it is not kept.
-            Such a slot is always stored in full precision.
-    """
+class Plain(Store):
+    """One slot as floats: of the arithmetic's dtype, unless `dtype` names another."""
 
     name: str
     signed: bool = True
-    initial: Any = 0.0
-    min_bits: int = 8
-    over: str | None = None
     dtype: DType | None = None
     shape: Callable[[Shape], Shape | None] | None = None
 
-
-@dataclasses.dataclass(frozen=True)
-class Store:
-    """One array of the state: a slot, or a first and a second moment in one word."""
-
-    slots: tuple[Slot, ...]
-    bits: int
+    packed = False
 
     @property
-    def packed(self) -> bool:
-        return self.bits < 32
+    def is_cast(self) -> bool:
+        return self.dtype is not None
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return (self.name,)
 
     @property
     def field(self) -> str:
-        # Orbax casts on restore, so only a different name makes a wrong format fail.
-        words = [slot.name for slot in self.slots]
-        if self.packed and len(words) == 1:
-            words.append("signed" if self.slots[0].signed else "unsigned")
-        return "_".join(words + [f"{self.bits}bit"] * self.packed)
+        return self.name
 
-    @classmethod
-    def named(cls, field: str) -> "Store":
-        """The store that a state's field holds: its name spells out the format."""
-        match = re.fullmatch(r"(.+)_([^_]+)_(8|16)bit", field)
-        if not match:
-            return cls((Slot(field),), 32)
-        first, second, bits = match.groups()
-        if second in ("signed", "unsigned"):
-            return cls((Slot(first, second == "signed"),), int(bits))
-        return cls((Slot(first), Slot(second, signed=False)), int(bits))
-
-    def shape(self, param: Shape) -> Shape | None:
-        resize = self.slots[0].shape
-        return resize(param) if resize else param
-
-    def dtype(self, arithmetic: DType) -> DType:
-        slot = self.slots[0]
-        if self.packed:
-            return np.dtype(f"uint{self.bits * len(self.slots)}")
-        if not slot.signed:
+    def _dtype(self, arithmetic: DType) -> DType:
+        if not self.signed:
             return real_dtype(arithmetic)
-        if slot.dtype is None or (is_complex(arithmetic) and not is_complex(slot.dtype)):
+        if self.dtype is None or (is_complex(arithmetic) and not is_complex(self.dtype)):
             return arithmetic
-        return jax.dtypes.canonicalize_dtype(slot.dtype)
+        return jax.dtypes.canonicalize_dtype(self.dtype)
 
-    def encode(self, values: Values, arithmetic: DType, draw: Callable[[], Noise]) -> Array:
-        dtype = self.dtype(arithmetic)
-        xs = [values[slot.name] for slot in self.slots]
-        if not self.packed:
-            narrower = largest(dtype) < largest(arithmetic)
-            return (saturate(xs[0], largest(dtype)) if narrower else xs[0]).astype(dtype)
-        xs = [_no_derivative(x).astype(jnp.float32) for x in xs]
-        return self._pack(xs, draw()).astype(dtype)
+    def layout(self, weight: Aval) -> dict[str, Aval]:
+        shape = self.shape(weight.shape) if self.shape else weight.shape
+        return {} if shape is None else {self.name: Aval(shape, self._dtype(widened(weight.dtype)))}
 
-    def decode(self, stored: Array, arithmetic: DType) -> Values:
-        xs = self._unpack(stored.astype(jnp.int32)) if self.packed else [stored]
+    def encode(self, values: Values, noise: Iterator[Noise]) -> dict[str, Array]:
+        x = values[self.name]
+        dtype = self._dtype(x.dtype)
+        x = clamp(x, largest(dtype)) if largest(dtype) < largest(x.dtype) else x
+        return {self.name: x.astype(dtype)}
+
+    def decode(self, arrays: Values) -> dict[str, Array]:
+        x = arrays[self.name]
+        return {self.name: x.astype(widened(x.dtype))}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair(Store):
+    """A first moment and its second in one word, of `bits` for each on average."""
+
+    first: str
+    second: str
+    bits: int
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return self.first, self.second
+
+    @property
+    def field(self) -> str:
+        return f"{self.first}_{self.second}_{self.bits}bit"
+
+    def layout(self, weight: Aval) -> dict[str, Aval]:
+        return {self.field: _words(weight, 2 * self.bits)}
+
+    def encode(self, values: Values, noise: Iterator[Noise]) -> dict[str, Array]:
+        first, second = (_to_round(values[name]) for name in self.slots)
+        encode = codes.encode_pair8 if self.bits == 8 else codes.encode_pair16
+        word = encode(first, second, next(noise), next(noise))
+        return {self.field: word.astype(f"uint{2 * self.bits}")}
+
+    def decode(self, arrays: Values) -> dict[str, Array]:
+        decode = codes.decode_pair8 if self.bits == 8 else codes.decode_pair16
+        return dict(zip(self.slots, decode(arrays[self.field].astype(jnp.uint32)), strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Lone(Store):
+    """One slot in a word of its own."""
+
+    name: str
+    signed: bool
+    bits: int
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    @property
+    def field(self) -> str:
+        return f"{self.name}_{'signed' if self.signed else 'unsigned'}_{self.bits}bit"
+
+    def layout(self, weight: Aval) -> dict[str, Aval]:
+        return {self.field: _words(weight, self.bits)}
+
+    def encode(self, values: Values, noise: Iterator[Noise]) -> dict[str, Array]:
+        x = _to_round(values[self.name])
+        if self.signed:
+            word = (codes.encode_signed8 if self.bits == 8 else codes.encode_signed16)(
+                x, next(noise)
+            )
+        else:
+            word = codes.encode_unsigned(x, self.bits, next(noise))
+        return {self.field: word.astype(f"uint{self.bits}")}
+
+    def decode(self, arrays: Values) -> dict[str, Array]:
+        word = arrays[self.field].astype(jnp.uint32)
+        if not self.signed:
+            return {self.name: codes.decode_unsigned(word, self.bits)}
         return {
-            slot.name: x.astype(arithmetic if slot.signed else real_dtype(arithmetic))
-            for slot, x in zip(self.slots, xs, strict=True)
+            self.name: (codes.decode_signed8 if self.bits == 8 else codes.decode_signed16)(word)
         }
 
-    def _pack(self, xs: Sequence[Array], noise: Noise) -> Array:
-        if len(xs) == 2 and self.bits == 8:
-            square = codes.encode_unsigned(xs[1], 10, noise)
-            return codes.encode_ratio(xs[0], square, noise) << 10 | square
-        if len(xs) == 2:
-            square = codes.encode_unsigned(xs[1], 16, noise)
-            return codes.encode_bounded16(xs[0], noise) << 16 | square
-        if not self.slots[0].signed:
-            return codes.encode_unsigned(xs[0], self.bits, noise)
-        return (codes.encode_signed8 if self.bits == 8 else codes.encode_signed16)(xs[0], noise)
 
-    def _unpack(self, word: Array) -> Sequence[Array]:
-        if len(self.slots) == 2 and self.bits == 8:
-            square = word & 1023
-            return codes.decode_ratio(word >> 10, square), codes.decode_unsigned(square, 10)
-        if len(self.slots) == 2:
-            return codes.decode_signed16(word >> 16), codes.decode_unsigned(word & 0xFFFF, 16)
-        if not self.slots[0].signed:
-            return [codes.decode_unsigned(word, self.bits)]
-        return [(codes.decode_signed8 if self.bits == 8 else codes.decode_signed16)(word)]
+def store_named(field: str) -> Store:
+    """The store whose array a state's field holds."""
+    match = re.fullmatch(r"(.+)_([^_]+)_(8|16)bit", field)
+    if not match:
+        return Plain(field)
+    first, second, bits = match.groups()
+    if second in ("signed", "unsigned"):
+        return Lone(first, second == "signed", int(bits))
+    return Pair(first, second, int(bits))
 
 
-def stores(slots: Sequence[Slot], moments: Moments) -> list[Store]:
-    """Group one rule's slots into the arrays that `moments` keeps them in."""
-
-    def width(slot: Slot) -> int:
-        return 32 if slot.shape else max(slot.min_bits, _BITS[moments])
-
-    left = {slot.name: slot for slot in slots}
-    found = []
-    for slot in slots:
-        if slot.over and width(slot) == width(left[slot.over]) < 32:
-            found.append(Store((left.pop(slot.name), left.pop(slot.over)), width(slot)))
-    return found + [Store((slot,), width(slot)) for slot in left.values()]
+def _words(weight: Aval, bits: int) -> Aval:
+    if is_complex(weight.dtype):
+        raise ValueError('complex weights need moments="full"')
+    return Aval(weight.shape, np.dtype(f"uint{bits}"))
 
 
 @jax.custom_jvp
-def _no_derivative(x: Array) -> Array:
-    return x
+def _to_round(x: Array) -> Array:
+    return x.astype(jnp.float32)
 
 
-@_no_derivative.defjvp
+@_to_round.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
     raise TypeError(
         "Cannot differentiate through 16-bit or 8-bit moments: they are stored as integers, so "

@@ -1,26 +1,30 @@
-"""Counter-based noise: a function of the step, the leaf and the element's index.
+"""Noise for stochastic rounding: a function of the step, an element's index and its gradient.
 
-There is no key to keep, so a resumed or resharded run draws the same noise. Each row starts
-from a fresh hash, which makes an element's noise uniform and independent from step to step:
-that is all that unbiased rounding needs. Along a row it advances by the golden ratio, which
-costs one addition where a hash would cost a tenth of the step.
+There is no key to keep, so a resumed or resharded run draws the same noise. Rounding is unbiased
+because the step's hash is added to every word, which makes each one uniform whatever the rest is.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from adamfn.storage import disguise
+from adamfn.storage.floats import to_bits
+from adamfn.trees.leaves import Shape
 
-_LARGEST_PRIME = np.uint32(2**32 - 5)
+# Multiples of 2**32 over the golden ratio spread as evenly as any can.
+_GOLDEN = np.uint32(0x9E3779B9)
+# The same for a bfloat16 gradient, whose bits meet only the low half of this.
+_GOLDEN_TWICE = np.uint32(0x9E379E37)
+# Any odd factor keeps words uniform. With this one, successive streams are uniform together.
+_NEXT_STREAM = np.uint32(0x915F77F5)
 
 
-def _odd_constant(n: int) -> np.uint32:
-    """The n-th of a fixed sequence of odd multipliers with well-spread bits."""
-    return np.uint32(pow(0x9E3779B97F4A7C15, n + 1, 2**64) >> 32 | 1)
+def _axis_constant(axis: int) -> np.uint32:
+    """One of a fixed sequence of odd multipliers with well-spread bits."""
+    return np.uint32(pow(0x9E3779B97F4A7C15, axis + 2, 2**64) >> 32 | 1)
 
 
 def _scramble(x: Array) -> Array:
@@ -29,12 +33,21 @@ def _scramble(x: Array) -> Array:
     return x ^ (x >> 15)
 
 
-@jax.jit
-def seed(count: Array, tag: Array) -> Array:
-    """One well-mixed word for a leaf at a step."""
-    word = _scramble(_scramble(count.astype(jnp.uint32)) + disguise.untag(tag, count))
-    # XLA does not fuse a remainder into what follows, so leaves of one shape share a kernel.
-    return lax.rem(word, _LARGEST_PRIME)
+class Seed(NamedTuple):
+    """Two random words that all leaves share in one step."""
+
+    offset: Array
+    slope: Array
+
+    @classmethod
+    def at(cls, count: Array | int) -> "Seed":
+        offset = _scramble(jnp.asarray(count).astype(jnp.uint32) + _GOLDEN)
+        return cls(offset, _scramble(offset) | 1)
+
+    @property
+    def coin(self) -> Array:
+        """0 or 1."""
+        return (self.offset & 1).astype(jnp.int32)
 
 
 class Noise(NamedTuple):
@@ -43,32 +56,35 @@ class Noise(NamedTuple):
     words: Array
 
     @classmethod
-    def draw(
-        cls, seed: Array, stream: int, shape: tuple[int, ...], rows: Array | None = None
-    ) -> "Noise":
-        """Streams are independent. `rows` says which of a table's rows the first axis holds."""
+    def draw(cls, seed: Seed, salt: Array, rows: Array | None = None) -> "Noise":
+        """Noise of the shape of `salt`. `rows` says which of a table's rows its first axis holds.
 
-        def index(axis: int) -> Array:
-            if axis == 0 and rows is not None:
-                return lax.broadcast_in_dim(rows.astype(jnp.uint32), shape, (0,))
-            return lax.broadcasted_iota(jnp.uint32, shape, axis)
+        The salt is the gradient. It tells leaves apart, and runs that start their count again.
+        """
+        shape = salt.shape
+        # A random slope makes any two rows independent. One for each axis needs no flat index,
+        # which would overflow beyond 2**32 elements. A vector's elements count as rows.
+        starts = seed.offset
+        for axis in range(len(shape) - (len(shape) > 1)):
+            starts += _indices(shape, axis, rows) * (seed.slope * _axis_constant(axis))
+        words = to_bits(salt.real.astype(jnp.float32)).astype(jnp.uint32) * _GOLDEN_TWICE + starts
+        if len(shape) > 1:
+            words += _indices(shape, len(shape) - 1, rows) * _GOLDEN
+        return cls(words)
 
-        # A multiplier per axis needs no flat index, which would overflow beyond 2**32 elements.
-        words = seed + _odd_constant(64 + stream)
-        for axis in range(len(shape) - 1):
-            words = words + index(axis) * _odd_constant(1 + axis)
-        words = _scramble(words)
-        return cls(words + index(len(shape) - 1) * _odd_constant(0) if shape else words)
+    def streams(self) -> Iterator["Noise"]:
+        """More noise, for each further value that is rounded at the same element."""
+        words = self.words
+        while True:
+            words = words * _NEXT_STREAM
+            yield Noise(words)
 
-    @classmethod
-    def initial(cls, tag: Array, shape: tuple[int, ...]) -> "Noise":
-        """For values that enter a state outside any step. Steps count from 1."""
-        return cls.draw(seed(jnp.int32(0), tag), 0, shape)
+    def bits(self, count: int) -> Array:
+        """int32 values, uniform in [0, 2**count)."""
+        return (self.words >> (32 - count)).astype(jnp.int32)
 
-    def upper(self, bits: int) -> Array:
-        """int32 values, uniform in [0, 2**bits)."""
-        return (self.words >> (32 - bits)).astype(jnp.int32)
 
-    def lower(self, bits: int) -> Array:
-        """The same, for a second value that is rounded beside the first."""
-        return (self.words & ((1 << bits) - 1)).astype(jnp.int32)
+def _indices(shape: Shape, axis: int, rows: Array | None) -> Array:
+    """Each element's index along `axis`, in an array that broadcasts to `shape`."""
+    index = rows if axis == 0 and rows is not None else lax.iota(jnp.uint32, shape[axis])
+    return jnp.expand_dims(index.astype(jnp.uint32), [i for i in range(len(shape)) if i != axis])

@@ -1,32 +1,57 @@
-"""Rounding an update so that a bfloat16 or float16 weight keeps it.
+"""Rounding a float32 weight to bfloat16 or float16, so that small updates are not lost.
 
 Both methods work on a weight's *position*: an int32 that counts 2**16 for each spacing of
 the weight's dtype. Its low half is the fraction beyond a representable weight.
 Integer operations are used because XLA may drop a cast down and up again.
 """
 
-import functools
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from adamfn.storage.floats import (
-    MANTISSA,
-    DType,
-    clamp,
-    from_bits,
-    largest,
-    magnitude,
-    through_bits,
-    to_bits,
-)
+from adamfn.storage.floats import MANTISSA, clamp, from_bits, largest, magnitude, to_bits, widened
 from adamfn.storage.noise import Noise
+from adamfn.trees.leaves import DType
 
 Rounding = Literal["compensated", "stochastic"]
 
 _SPACING = 1 << 16
+
+
+def master(weight: Array, residual: Array | None) -> Array:
+    """The weight in float32 or wider, with the fraction of a spacing that its residual holds.
+
+    The residual holds bits 1 to 16 of the master's position. Bit 16 is never read.
+    """
+    wide = weight.astype(widened(weight.dtype))
+    if residual is None:
+        return wide
+    fraction, bits = residual.astype(jnp.int32) << 17 >> 16, to_bits(wide)
+    if weight.dtype == jnp.bfloat16:
+        # Here positions are sign and magnitude, and would wrap to NaN below zero.
+        return _standing_for(from_bits(bits + jnp.where(abs(wide) >= 2.0**-126, fraction, 0)), wide)
+    # From a power of two toward zero, the spacing is that of the next octave down.
+    unit = _float16_unit(magnitude(wide) + ((bits ^ fraction) >> 31))
+    return wide + fraction.astype(jnp.float32) * from_bits(unit)
+
+
+def round_compensated(x: Array, dtype: DType, coin: Array) -> tuple[Array, Array]:
+    """The value of `dtype` nearest to `x`, still in float32, and the residual that is left."""
+    # The residual drops bit 0. Dropping it always the same way would make weights drift.
+    nearest, position = _round(x, dtype, _SPACING // 2 + coin)
+    return nearest, (position + coin >> 1).astype(jnp.int16)
+
+
+def round_stochastically(x: Array, dtype: DType, noise: Noise) -> Array:
+    """One of the two values of `dtype` around `x`, still in float32. It is right on average."""
+    return _round(x, dtype, noise.bits(16))[0]
+
+
+def update_between(weight: Array, target: Array) -> Array:
+    """What `optax.apply_updates` must add to `weight` to reach `target`."""
+    return clamp((target - weight.astype(target.dtype)).astype(weight.dtype))
 
 
 def _float16_unit(size: Array) -> Array:
@@ -35,72 +60,24 @@ def _float16_unit(size: Array) -> Array:
     return exponent - (10 + 16 << MANTISSA)
 
 
-def _moved(weight: Array, offset: Array, dtype: DType) -> Array:
-    """The value whose position is `offset` beyond the weight's."""
-    bits = to_bits(weight)
-    if dtype == jnp.bfloat16:
-        # Here positions are sign and magnitude, and would wrap to NaN below zero.
-        return from_bits(bits + jnp.where(jnp.abs(weight) < 2.0**-126, 0, offset))
-    # From a power of two toward zero, the spacing is that of the next octave down.
-    unit = _float16_unit(magnitude(weight) + ((bits ^ offset) >> 31))
-    return weight + offset.astype(jnp.float32) * from_bits(unit)
-
-
-def _round(x: Array, dtype: DType, dither: Array | int) -> tuple[Array, Array]:
+def _round(x: Array, dtype: DType, dither: Array) -> tuple[Array, Array]:
     """The last weight before the position `dither` beyond x's, and x's position."""
     if dtype == jnp.bfloat16:
-        return from_bits(to_bits(x) + dither & -_SPACING), to_bits(x)
-    unit = _float16_unit(magnitude(x))
-    inverse = from_bits((2 * 127 << MANTISSA) - unit)
-    position = lax.round(x * inverse, lax.RoundingMethod.TO_NEAREST_EVEN).astype(jnp.int32)
-    return (position + dither & -_SPACING).astype(jnp.float32) * from_bits(unit), position
+        position = to_bits(x)
+        weight = from_bits(position + dither & -_SPACING)
+    else:
+        x = clamp(x, largest(dtype))
+        unit = _float16_unit(magnitude(x))
+        inverse = from_bits((2 * 127 << MANTISSA) - unit)
+        position = lax.round(x * inverse, lax.RoundingMethod.TO_NEAREST_EVEN).astype(jnp.int32)
+        weight = (position + dither & -_SPACING).astype(jnp.float32) * from_bits(unit)
+    return _standing_for(jnp.where(x == x, weight, jnp.nan), x), position
 
 
-def _add(weight: Array, update: Array, dtype: DType) -> Array:
-    return clamp(weight + update, largest(dtype))
+@jax.custom_jvp
+def _standing_for(value: Array, exact: Array) -> Array:
+    """`value`, with the derivative of `exact`. Bit patterns have none of their own."""
+    return value
 
 
-def _narrowed(x: Array, dtype: DType) -> Array:
-    """`x`, which `dtype` holds exactly, by way of its bits."""
-    if dtype == jnp.bfloat16:
-        return lax.bitcast_convert_type((to_bits(x) >> 16).astype(jnp.uint16), dtype)
-    return through_bits(x.astype(dtype))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _update_to(target: Array, weight: Array, exact: Array, dtype: DType) -> Array:
-    """The update, of `dtype`, that takes `weight` to `target`. It stands for `exact`."""
-    # A CPU kernel ends at these bits. The loop that applies them is shorter, so it does the rest.
-    target = _narrowed(jnp.where(exact == exact, target, jnp.nan), dtype).astype(jnp.float32)
-    # Two weights differ by a multiple of the least spacing, so only the mantissa needs rounding.
-    last = 1 << MANTISSA - jnp.finfo(dtype).nmant
-    update = from_bits(to_bits(_add(target, -weight, dtype)) + last // 2 & -last)
-    return _narrowed(jnp.where(target == target, update, jnp.nan), dtype)
-
-
-@_update_to.defjvp
-def _straight_through(
-    dtype: DType, primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
-) -> tuple[Array, Array]:
-    return _update_to(*primals, dtype), tangents[2].astype(dtype)
-
-
-def stochastic_update(weight: Array, update: Array, dtype: DType, noise: Noise) -> Array:
-    """An update to one of the two weights around `weight + update`, right on average."""
-    target, _ = _round(_add(weight, update, dtype), dtype, noise.upper(16))
-    return _update_to(target, weight, update, dtype)
-
-
-def compensated_update(
-    weight: Array, residual: Array, update: Array, dtype: DType, seed: Array
-) -> tuple[Array, Array]:
-    """Add `update` to the master weight: the update to the weight nearest it, and the residual.
-
-    The residual holds bits 1 to 16 of the master's position. Bit 16 is never read.
-    """
-    fraction = residual.astype(jnp.int32) << 17 >> 16
-    master = _moved(weight, fraction, dtype)
-    # Dropping bit 0 always the same way would make weights drift.
-    coin = (seed >> 31).astype(jnp.int32)
-    nearest, position = _round(_add(master, update, dtype), dtype, _SPACING // 2 + coin)
-    return _update_to(nearest, weight, update, dtype), (position + coin >> 1).astype(jnp.int16)
+_standing_for.defjvps(None, lambda tangent, *_: tangent)

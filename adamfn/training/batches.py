@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adamfn.core.leaves import flatten, leaf_names
+from adamfn.trees.leaves import flatten
+from adamfn.trees.paths import leaf_names
 
 # A chunk's size is fixed by shapes alone, so any number of steps needs one compilation.
 _CHUNK_BYTES = 2**22

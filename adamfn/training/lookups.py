@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from adamfn.core.leaves import flatten, leaf_names
-from adamfn.core.rows import Rows, row_numbers
+from adamfn.trees.leaves import flatten
+from adamfn.trees.paths import leaf_names
+from adamfn.trees.rows import Rows, row_numbers
 
 Lookups = Callable[..., Mapping[str, Any]]
 

@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from adamfn.core.devices import take_rows
-from adamfn.core.leaves import aval
-from adamfn.core.optimizer import step, with_rate
-from adamfn.core.plan import hashable
-from adamfn.core.state import nodes_with
-from adamfn.core.sweep import gradient_norm
 from adamfn.training.batches import capacity
 from adamfn.training.lookups import Lookups, value_and_sparse_grad
 from adamfn.training.model import Rest
+from adamfn.transform.optimizer import step, with_rate
+from adamfn.transform.state import nodes_with
+from adamfn.trees.leaves import aval, hashable
+from adamfn.trees.placement import take_rows
+from adamfn.update.step import gradient_norm
 
 RUNNING, NONFINITE, CONVERGED = range(3)
 

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from adamfn.core.arguments import Count, NonNegative, checked
-from adamfn.core.optimizer import without_rate
 from adamfn.training import batches, model
 from adamfn.training.lookups import Lookups
 from adamfn.training.loop import Carry, Inputs, Task, compiled
-from adamfn.training.result import Reason, Result, StoppedEarly
+from adamfn.training.result import Params, Reason, Result, StoppedEarly
 from adamfn.training.run import Run
+from adamfn.transform.arguments import Count, NonNegative, checked
+from adamfn.transform.optimizer import without_rate
 
 # Ctrl-C and the progress bar wait for the chunk to end.
 _CHUNK_SECONDS = 0.5
@@ -25,7 +25,7 @@ _CHUNK_SECONDS = 0.5
 
 def minimize(
     loss: Callable[..., Any],
-    params: Any,
+    params: Result[Params] | Params,
     opt: Any,
     data: Any = None,
     *,
@@ -43,7 +43,7 @@ def minimize(
     trajectory: bool = False,
     lookups: Lookups | None = None,
     progress: bool = True,
-) -> Result:
+) -> Result[Params]:
     """Train `params` in a compiled loop.
 
     Ctrl-C or a loss that is not finite ends the run with a `StoppedEarly` warning. The result
@@ -163,7 +163,7 @@ def _key_data(key: Any) -> np.ndarray:
     return np.asarray(words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32))
 
 
-def _beginning(params: Any, opt: Any, key: Any, trajectory: bool) -> Result:
+def _beginning(params: Any, opt: Any, key: Any, trajectory: bool) -> Result[Any]:
     weights, _ = model.split(params)
     return Result(
         params=params,
@@ -181,7 +181,9 @@ def _beginning(params: Any, opt: Any, key: Any, trajectory: bool) -> Result:
     )
 
 
-def _source(data: Any, batch_size: int | None, epochs: int | None, start: Result) -> batches.Whole:
+def _source(
+    data: Any, batch_size: int | None, epochs: int | None, start: Result[Any]
+) -> batches.Whole:
     if data is None:
         return batches.Whole(None)
     if batches.is_stream(data, batch_size):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adamfn.core.leaves import aval, flatten
+from adamfn.trees.leaves import aval, flatten
 
 
 @jax.tree_util.register_dataclass

@@ -1,15 +1,16 @@
 """What `minimize` returns."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
 Reason = Literal["finished", "tolerance", "patience", "nonfinite", "interrupted", "exhausted"]
+Params = TypeVar("Params")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Result:
+class Result(Generic[Params]):
     """A run so far. Pass it to `minimize` in place of `params` to continue it.
 
     Attributes:
@@ -29,7 +30,7 @@ class Result:
         position: In an iterable of batches, the epoch and the batches read in it.
     """
 
-    params: Any
+    params: Params
     state: Any
     losses: np.ndarray
     stopped: Reason
@@ -37,8 +38,8 @@ class Result:
     trajectory: Any
     validation_steps: np.ndarray
     validation_losses: np.ndarray
-    best_params: Any
-    training_params: Any
+    best_params: Params | None
+    training_params: Params
     key: np.ndarray
     position: tuple[int, int]
 
@@ -54,4 +55,4 @@ class Result:
 class StoppedEarly(RuntimeWarning):
     """A run ended before it was meant to. `result` is what `minimize` returns."""
 
-    result: Result
+    result: Result[Any]

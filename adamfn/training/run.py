@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from adamfn.core.report import eval_params
 from adamfn.training.batches import Chunk
 from adamfn.training.loop import CONVERGED, NONFINITE, Carry, Inputs, Outcome, Task, compiled
 from adamfn.training.result import Reason, Result
+from adamfn.transform.describe import eval_params
 
 
 class Launch(NamedTuple):
@@ -40,7 +40,7 @@ class Point(NamedTuple):
 class Run:
     """The steps taken since `start`. `failed_at` is the step at which a failure showed."""
 
-    def __init__(self, task: Task, inputs: Inputs, start: Result, carry: Carry) -> None:
+    def __init__(self, task: Task, inputs: Inputs, start: Result[Any], carry: Carry) -> None:
         self.task, self.inputs, self.start = task, inputs, start
         self.point = Point(start.steps, carry, start.position)
         self.launches: list[Launch] = []
@@ -119,7 +119,7 @@ class Run:
         self.since_best = 0 if signed < self.best else self.since_best + 1
         self.best = min(self.best, signed)
 
-    def result(self, stopped: Reason) -> Result:
+    def result(self, stopped: Reason) -> Result[Any]:
         step, carry, position = self.point
 
         def history(name: str, length: int) -> Any:

@@ -1,0 +1,20 @@
+"""Other forms of a few operations, which XLA compiles better for a CPU.
+
+Each goes through `only.on_cpu`, so a program for another device holds nothing from this folder.
+To follow a step, read each of these functions as its first argument.
+"""
+
+from adamfn.cpu.memory import after, computed_again, computed_once, read_back, widened, written
+from adamfn.cpu.norm import sums_of_squares
+from adamfn.cpu.sums import summed
+
+__all__ = [
+    "after",
+    "computed_again",
+    "computed_once",
+    "read_back",
+    "summed",
+    "sums_of_squares",
+    "widened",
+    "written",
+]

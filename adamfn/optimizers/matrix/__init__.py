@@ -1,0 +1,1 @@
+"""Optimizers that treat a leaf as a stack of matrices."""

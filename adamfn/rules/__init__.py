@@ -1,0 +1,1 @@
+"""What an optimizer's equations are written with. Knows no particular optimizer."""

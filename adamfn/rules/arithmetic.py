@@ -1,0 +1,48 @@
+"""The arithmetic that rules share."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from adamfn import cpu
+from adamfn.rules.rule import Scalar
+from adamfn.storage.floats import abs_sq, by_parts, clamp, largest, largest_squarable
+from adamfn.trees.placement import across_devices
+
+__all__ = ["abs_sq", "debias", "ema", "floored", "norm", "saturate", "squarable", "total"]
+
+
+def ema(average: Array, x: Array, decay: Scalar) -> Array:
+    """One step of an exponential moving average."""
+    return decay * average + (1 - decay) * x
+
+
+def debias(average: Array, decay: Scalar, t: Array) -> Array:
+    """Undo the pull toward zero of an average that has seen `t` values."""
+    return average * (1 / (1 - decay**t))
+
+
+def saturate(x: Array, limit: float | None = None) -> Array:
+    """Hold `x` within +-limit, by default its dtype's largest number. NaN stays NaN."""
+    top = largest(x.dtype) if limit is None else limit
+    return by_parts(lambda x: jnp.where(x > top, top, jnp.where(x < -top, -top, x)), x)
+
+
+def squarable(x: Array) -> Array:
+    """`x`, held where its square and sums of a few such squares are finite."""
+    return clamp(x, largest_squarable(x.dtype))
+
+
+def floored(v: Array) -> Array:
+    """`v`, but at least the smallest normal number: its root has a derivative and an inverse."""
+    return jnp.maximum(v, jnp.finfo(v.dtype).tiny)
+
+
+def total(x: Array, axis: int | None = None) -> Array:
+    """`jnp.sum` of a leaf. Inside shard_map it is the sum over all devices' parts."""
+    return across_devices(cpu.summed(x, axis))
+
+
+def norm(x: Array) -> Array:
+    """The Euclidean norm of a leaf, with a finite value and derivative for any finite `x`."""
+    squares = saturate(total(abs_sq(x)))
+    return jnp.where(squares == 0, 0, jnp.sqrt(floored(squares)))

@@ -1,0 +1,72 @@
+"""Rules in a row, with all else that decides how a leaf is updated."""
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from adamfn.rules.rule import Rule, Scalar, Schedule
+from adamfn.rules.slot import Moments, stores
+from adamfn.storage.floats import is_half
+from adamfn.storage.moments import Store
+from adamfn.storage.weights import Rounding
+from adamfn.trees.leaves import Aval
+
+SCHEDULED = "rate", "weight_decay", "l2"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """What happens to a leaf. Leaves that differ in a rule or in decay take different pipelines.
+
+    Attributes:
+        rate: A number or a schedule, as are `weight_decay` and `l2`. None for a bare direction.
+        rounding: None where the output is not added to weights.
+    """
+
+    rules: tuple[Rule, ...]
+    rate: Any
+    weight_decay: Any
+    l2: Any
+    moments: Moments = dataclasses.field(metadata={"static": True})
+    rounding: Rounding | None = dataclasses.field(metadata={"static": True})
+    maximize: bool = dataclasses.field(metadata={"static": True})
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Slots may hold local functions, which pickle refuses.
+        return {name: x for name, x in vars(self).items() if name != "stages"}
+
+    @functools.cached_property
+    def stages(self) -> list[tuple[Rule, list[Store]]]:
+        """Each rule, with the stores of its slots."""
+        return [(rule, stores(rule.slots(), self.moments)) for rule in self.rules]
+
+    @property
+    def stores(self) -> list[Store]:
+        return [store for _, kept in self.stages for store in kept]
+
+    def layout(self, weight: Aval) -> dict[str, Aval]:
+        """The arrays that it keeps for one weight, by field."""
+        if weight.dtype.itemsize < 2:
+            raise ValueError(f"{weight.dtype} weights cannot be trained; use bfloat16 or wider")
+        arrays = {k: x for store in self.stores for k, x in store.layout(weight).items()}
+        if self.rounding == "compensated" and is_half(weight.dtype):
+            arrays["residual"] = Aval(weight.shape, np.dtype("int16"))
+        return arrays
+
+    def at(self, count: Array) -> "Pipeline":
+        """The pipeline for the step after `count`, with its schedules evaluated."""
+        changes = {k: x(count) for k in SCHEDULED if callable(x := getattr(self, k))}
+        rules = tuple(rule.at(count) for rule in self.rules)
+        if not changes and all(map(operator.is_, rules, self.rules)):
+            return self
+        return dataclasses.replace(self, rules=rules, **changes)
+
+
+def value_at(x: Scalar | Schedule | None, count: Array) -> Any:
+    return x(count) if callable(x) else x

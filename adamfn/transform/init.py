@@ -1,0 +1,75 @@
+"""`init`: the state before the first step."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from adamfn.rules.pipeline import Pipeline
+from adamfn.rules.slot import Slot
+from adamfn.storage.floats import real_dtype, widened
+from adamfn.storage.noise import Noise, Seed
+from adamfn.transform.plan import Plan
+from adamfn.transform.state import State, make_state
+from adamfn.trees.leaves import Aval, aval, flatten
+from adamfn.trees.paths import leaf_names
+from adamfn.trees.placement import mesh_of, placed_like
+
+
+def init(plan: Plan, params: Any) -> State:
+    leaves, structure = flatten(params)
+    # A schedule may hold tracers, so it must be evaluated before a rule enters a jit.
+    pipelines, choices = plan.assign(params, jnp.int32(0))
+    stored: list[dict[str, Array]] = [{} for _ in leaves]
+    widest, anchor = np.dtype("float32"), None
+    for i, param in enumerate(leaves):
+        kind, pipeline = aval(param), pipelines[choices[i]]
+        if kind is None or not kind.trainable:
+            continue
+        weight = jnp.zeros(*kind) if isinstance(param, jax.ShapeDtypeStruct) else param
+        try:
+            if layout := tuple(plan.layout(pipeline, kind).items()):
+                stored[i] = _arrays(pipeline, weight, layout, plan.shard_state)
+        except ValueError as error:
+            raise ValueError(f"At {leaf_names(structure)[i]}: {error}.") from None
+        widest = max(widest, real_dtype(kind.dtype), key=lambda dtype: dtype.itemsize)
+        if (mesh := mesh_of(weight)) and not mesh.manual_axes:
+            anchor = weight
+
+    scalars = {name: jnp.zeros((), jnp.int32) for name in plan.counters}
+    scalars |= {name: jnp.array(x, widest) for name, x in plan.shared.items()}
+    if anchor is not None:
+        # A checkpoint is restored to where this state lies, which must be the weights' mesh.
+        scalars = {name: placed_like(x, anchor) for name, x in scalars.items()}
+    trees = {
+        k: plan.structure(k, structure).unflatten([x.get(k) for x in stored]) for k in plan.trees
+    }
+    return make_state(scalars | trees)
+
+
+# One program, so that no array exists whole on one device before it is sharded.
+@functools.partial(jax.jit, static_argnames=("layout", "axis"))
+def _arrays(
+    pipeline: Pipeline,
+    weight: Array,
+    layout: tuple[tuple[str, Aval], ...],
+    axis: str | None,
+) -> dict[str, Array]:
+    wide = weight.astype(widened(weight.dtype))
+    noise = Noise.draw(Seed.at(0), wide).streams()
+    arrays = {name: jnp.zeros(*kind) for name, kind in layout}
+    slots = {slot.name: slot for rule in pipeline.rules for slot in rule.slots()}
+
+    def first_value(slot: Slot) -> Array:
+        if callable(slot.initial):
+            return slot.initial(wide)
+        shape = arrays[slot.name].shape if slot.shape else weight.shape
+        return jnp.full(shape, slot.initial, real_dtype(wide.dtype))
+
+    for store in (store for store in pipeline.stores if store.field in arrays):
+        values = {name: first_value(slots[name]) for name in store.slots}
+        arrays |= {k: x.astype(arrays[k].dtype) for k, x in store.encode(values, noise).items()}
+    return {name: placed_like(x, weight, axis) for name, x in arrays.items()}

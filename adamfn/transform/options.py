@@ -1,0 +1,144 @@
+"""The options that every optimizer shares, and the decorator that gives them to a factory."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypedDict, TypeVar
+
+from adamfn.rules.slot import Moments
+from adamfn.storage.weights import Rounding
+from adamfn.transform.arguments import Count, Dtype, Fixed, Positive, Scheduled, Size, checked
+from adamfn.trees.masks import Mask
+
+
+class BaseOptions(TypedDict, total=False):
+    """The shared options that no optax factory has."""
+
+    l2: Scheduled | None
+    clip_norm: Positive | None
+    skip_nonfinite: bool
+    accumulate: Count | None
+    moments: Moments
+    rounding: Rounding
+    shard_state: str | None
+
+
+class MaskOptions(BaseOptions, total=False):
+    """For a factory that declares `weight_decay` itself."""
+
+    mask: Mask | Any
+
+
+class Options(MaskOptions, total=False):
+    """Every shared option."""
+
+    weight_decay: Scheduled | None
+
+
+# No decay is None rather than 0: inject_hyperparams would trace a 0, and demand params for it.
+DEFAULTS: dict[str, Any] = {
+    "weight_decay": None,
+    "l2": None,
+    "mask": None,
+    "clip_norm": None,
+    "skip_nonfinite": False,
+    "accumulate": None,
+    "moments": "full",
+    "rounding": "compensated",
+    "shard_state": None,
+}
+
+
+def is_zero(x: Any) -> bool:
+    """Whether `x` is known to be zero at trace time."""
+    return isinstance(x, int | float) and x == 0
+
+
+def own_option(options: Any, name: str, alias: str, value: Any) -> Any:
+    """`options`, with `name` set by a factory's own argument `alias`."""
+    if value is None or is_zero(value):
+        return options
+    if options.get(name) is not None:
+        raise ValueError(f"{alias} and {name} mean the same here. Pass only one of them.")
+    return options | {name: value}
+
+
+_DOC = """
+
+Shared options:
+    weight_decay: Decoupled decay, a number or a schedule.
+    l2: Decay added to the gradient, after clipping; a number or a schedule.
+    mask: Which leaves decay: a tree of bools, a function from the parameters to one, or a
+        regular expression searched in each leaf's path, such as "encoder/0/kernel".
+    clip_norm: Clip the gradient to this global norm.
+    skip_nonfinite: A gradient with inf or NaN changes nothing but `state.total_notfinite`.
+    accumulate: Average this many gradients, then take one step.
+    moments: How moments are stored: "full", "16bit" or "8bit".
+    rounding: How bfloat16 and float16 weights keep small updates: "compensated" (2 more bytes
+        a weight) or "stochastic" (none).
+    shard_state: A mesh axis over which the weights are replicated. The state is split over it.
+"""
+
+
+class _Signature(inspect.Signature):
+    """Hides masks, dtypes and sizes from inject_hyperparams.
+
+    That reads arguments through `bind`, takes any callable for a schedule and traces any number.
+    """
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+        bound = super().bind(*args, **kwargs)
+        bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            if value is not None and name.endswith("mask"):
+                bound.arguments[name] = Mask.of(value)
+            elif self.parameters[name].annotation in (Dtype, Dtype | None):
+                bound.arguments[name] = checked(name, value, Dtype | None)
+            elif self.parameters[name].annotation == Size and isinstance(value, int):
+                bound.arguments[name] = Fixed(value)
+        return bound
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def factory(fn: Callable[P, T]) -> Callable[P, T]:
+    """Spell out `**options` in a factory's signature and docs, and check every argument."""
+    *own, _ = inspect.signature(fn).parameters.values()
+    hints = typing.get_type_hints(Options, include_extras=True)
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=x, annotation=hints[name])
+        for name, x in DEFAULTS.items()
+        if name not in {parameter.name for parameter in own}
+    ]
+    signature = _Signature([*own, *shared])
+
+    return _checking(fn, signature, fn.__name__, fn.__doc__)
+
+
+def with_defaults(fn: Callable[P, T], name: str, doc: str, **defaults: Any) -> Callable[P, T]:
+    """A factory like `fn`, but for the defaults of some keyword arguments."""
+    parameters = inspect.signature(fn).parameters.values()
+    signature = _Signature([p.replace(default=defaults.get(p.name, p.default)) for p in parameters])
+    return _checking(functools.partial(fn, **defaults), signature, name, doc)
+
+
+def _checking(
+    fn: Callable[..., T], signature: _Signature, title: str, doc: str | None
+) -> Callable[..., T]:
+    @functools.wraps(getattr(fn, "func", fn))
+    def make(*args: Any, **kwargs: Any) -> T:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{title}(): {error}") from None
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = checked(name, value, signature.parameters[name].annotation)
+        return fn(*bound.args, **bound.kwargs)
+
+    make.__signature__ = signature  # type: ignore[attr-defined]
+    make.__name__ = make.__qualname__ = title
+    make.__doc__ = inspect.cleandoc(doc or "") + _DOC
+    return make

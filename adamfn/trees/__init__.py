@@ -1,0 +1,1 @@
+"""Reading users' trees: leaves, paths, masks, row gradients, and where arrays live."""

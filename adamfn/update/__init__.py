@@ -1,0 +1,1 @@
+"""One step, in order: validate, accumulate, take the global norm, update each leaf."""

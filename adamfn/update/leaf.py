@@ -1,0 +1,165 @@
+"""One leaf's update: clip, decode, rule, encode, round."""
+
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from adamfn import cpu
+from adamfn.rules.pipeline import Pipeline
+from adamfn.rules.rule import Context, Rule
+from adamfn.storage import floats, weights
+from adamfn.storage.moments import Store, Values
+from adamfn.storage.noise import Noise, Seed
+from adamfn.trees.leaves import DType
+from adamfn.trees.rows import Rows
+from adamfn.update import rows as table
+
+
+class Leaf(NamedTuple):
+    """A leaf's gradient, its weight if the caller passed it, and its arrays of the state."""
+
+    grad: Any
+    param: Any
+    state: dict[str, Array]
+
+
+class Step(NamedTuple):
+    """What all leaves share in one step.
+
+    Attributes:
+        number: The step's number, from 1.
+        clip: Two factors for the gradient, or None.
+        shared: The rules' scalars, as the last step left them.
+        go: False if the step is to change nothing; None if that cannot happen.
+        turn: `number` again. On a CPU it arrives only when the leaf before is done.
+    """
+
+    number: Array
+    seed: Seed
+    clip: tuple[Array, Array] | None
+    shared: Values
+    go: Array | None
+    turn: Array
+
+
+class Outcome(NamedTuple):
+    """The leaf's update or new weight, its new arrays of the state, and its rules' tallies."""
+
+    output: Array
+    state: dict[str, Array]
+    tallies: dict[str, Array]
+
+
+def update_leaf(pipeline: Pipeline, step: Step, leaf: Leaf, dtype: DType, apply: bool) -> Outcome:
+    """Update a weight of this `dtype`. With `apply` the output is the new weight."""
+    if not isinstance(leaf.grad, Rows):
+        return _update(pipeline, step, leaf, dtype, apply)
+    indices, values = leaf.grad
+    part = Leaf(values, *table.read((leaf.param, leaf.state), indices))
+    new = _update(pipeline, step, part, dtype, apply, indices)
+    whole = leaf.param if apply else jnp.zeros_like(leaf.param), leaf.state
+    output, state = table.write(whole, indices, (new.output, new.state))
+    return Outcome(output, state, new.tallies)
+
+
+def _update(
+    pipeline: Pipeline, step: Step, leaf: Leaf, dtype: DType, apply: bool, rows: Array | None = None
+) -> Outcome:
+    arithmetic = floats.widened(dtype)
+    pipeline, t, clip, shared = jax.tree.map(
+        lambda x: jnp.asarray(x).astype(floats.real_dtype(arithmetic)),
+        (pipeline, step.number, step.clip, step.shared),
+    )
+    state = dict(leaf.state)
+    weight: Any = None if leaf.param is None else weights.master(leaf.param, state.get("residual"))
+    ctx = Context(t, pipeline.rate, pipeline.weight_decay, weight, shared)
+
+    g = _clipped(leaf.grad, clip, pipeline, weight, arithmetic)
+    noise = Noise.draw(step.seed, g, rows)
+    update, arrays, tallies = _through_rules(g, pipeline, ctx, state, noise, step)
+    # A slip in a rule would otherwise broadcast silently.
+    chex.assert_equal_shape([update, g])
+    state |= arrays
+
+    if "residual" in state:
+        exact = cpu.computed_once(weight + update, step.turn)
+        target, residual = weights.round_compensated(exact, dtype, step.seed.coin)
+        state["residual"] = _replaced(state["residual"], residual, step)
+        output = target if apply else weights.update_between(leaf.param, target)
+    elif pipeline.rounding == "stochastic" and floats.is_half(dtype):
+        target = weights.round_stochastically(weight + update, dtype, noise)
+        output = target if apply else weights.update_between(leaf.param, target)
+    else:
+        update = floats.clamp(update, floats.largest(dtype))
+        output = weight + update if apply else update
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, leaf.state)
+    output = output.astype(dtype)
+    if step.go is not None:
+        output = jnp.where(step.go, output, leaf.param if apply else 0)
+    return Outcome(output, state, tallies)
+
+
+def _clipped(
+    g: Array, clip: tuple[Array, Array] | None, pipeline: Pipeline, weight: Array, arithmetic: DType
+) -> Array:
+    """The gradient as rules see it: finite and safe to square, or else NaN."""
+    squares = any(rule.squares for rule in pipeline.rules)
+    limit = (floats.largest_squarable if squares else floats.largest)(arithmetic)
+    if clip is None and floats.is_half(g.dtype):
+        # In half precision a GPU guards two values at once.
+        g = cpu.widened(g, lambda g: floats.carry_nan(g, g)).astype(arithmetic)
+    else:
+        wider = g.dtype.itemsize > arithmetic.itemsize and jnp.issubdtype(g.dtype, jnp.inexact)
+        g = g if wider else g.astype(arithmetic)
+        g = floats.carry_nan(g, g) if clip is None else g * clip[0].astype(g.dtype)
+    # Saturating between the two factors keeps XLA from multiplying them first.
+    g = floats.clamp(g, limit).astype(arithmetic)
+    g = g if clip is None else g * clip[1]
+    g = -g if pipeline.maximize else g
+    return g if pipeline.l2 is None else floats.clamp(g + pipeline.l2 * weight, limit)
+
+
+def _through_rules(
+    g: Array, pipeline: Pipeline, ctx: Context, state: Values, noise: Noise, step: Step
+) -> tuple[Array, dict[str, Array], dict[str, Array]]:
+    """The last rule's output, the arrays that hold the rules' new slots, and their tallies."""
+    update = g
+    arrays: dict[str, Array] = {}
+    tallies: dict[str, Array] = {}
+    passed: list[Any] = []
+    streams = noise.streams()
+    for rule, stores in pipeline.stages:
+        stores = [store for store in stores if store.field in state]
+        old = _decoded(stores, state, g.dtype)
+        new: Values = {}
+        if type(rule).advance is not Rule.advance:
+            new = rule.advance(cpu.computed_again(update, g, passed, ctx, step.number), old, ctx)
+        for store in stores:
+            encoded = store.encode(new, streams)
+            arrays |= {field: _replaced(state[field], x, step) for field, x in encoded.items()}
+        # As in optax, a slot that is merely cast (mu_dtype) is used before the cast.
+        uncast = [store for store in stores if not store.is_cast]
+        new = cpu.read_back(new, _decoded(uncast, arrays, g.dtype))
+        tallies |= rule.tally(new, ctx)
+        update = rule.direction(update, old, new, ctx)
+        passed.append((rule, old, new))
+    return update, arrays, tallies
+
+
+def _decoded(stores: list[Store], state: Values, arithmetic: DType) -> dict[str, Array]:
+    values = {name: x for store in stores for name, x in store.decode(state).items()}
+    real = floats.real_dtype(arithmetic)
+    return {
+        k: x.astype(arithmetic if floats.is_complex(x.dtype) else real) for k, x in values.items()
+    }
+
+
+def _replaced(old: Array, new: Array, step: Step) -> Array:
+    """An array of the state after this step."""
+    new = new.astype(old.dtype)
+    if step.go is not None:
+        return jnp.where(step.go, new, old)
+    return cpu.written(new, old, step.number)

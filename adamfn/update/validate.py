@@ -1,0 +1,97 @@
+"""Checks that a leaf's gradient, weight and state belong together. They run at trace time."""
+
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from adamfn.rules.pipeline import SCHEDULED, Pipeline
+from adamfn.storage.floats import is_complex, widened
+from adamfn.trees.leaves import Aval, aval
+from adamfn.trees.placement import varying_axes
+from adamfn.trees.rows import Rows, dense_aval
+from adamfn.update.leaf import Leaf
+
+
+def check_without_params(pipeline: Pipeline, has_residuals: bool) -> None:
+    reasons = {
+        "Weight decay": pipeline.weight_decay is not None or pipeline.l2 is not None,
+        "This optimizer": any(rule.needs_params for rule in pipeline.rules),
+        "Stochastic rounding": pipeline.rounding == "stochastic",
+        "Compensation for bfloat16 and float16 weights": has_residuals,
+    }
+    for reason, applies in reasons.items():
+        if applies:
+            raise ValueError(f"{reason} needs params: call update(grads, state, params).")
+
+
+def check_schedules(pipeline: Pipeline) -> None:
+    for name in SCHEDULED:
+        if np.ndim(x := getattr(pipeline, name)):
+            raise ValueError(f"The {name} schedule must return a scalar, got shape {np.shape(x)}.")
+
+
+def trained_as(leaf: Leaf, pipeline: Pipeline, has_params: bool) -> Aval | None:
+    """The weight's shape and dtype, checked against the gradient's; None if it is frozen."""
+    if isinstance(leaf.grad, Rows) and not has_params:
+        raise ValueError("a gradient given as Rows needs params: call update(grads, state, params)")
+    grad = aval(leaf.grad)
+    if leaf.grad is None or (grad and grad.dtype == jax.dtypes.float0):
+        return None
+    param = aval(leaf.param) if has_params else _inferred_weight(pipeline, leaf, grad)
+    if param is None and has_params and grad:
+        raise ValueError(f"the gradient is {grad}, but the parameter is {leaf.param!r}")
+    if param is None or not param.trainable:
+        return None
+    if isinstance(leaf.grad, Rows):
+        grad = dense_aval(leaf.grad, param)
+    if grad is None or grad.shape != param.shape:
+        got = f"has shape {grad.shape}" if grad else f"is {leaf.grad!r}"
+        raise ValueError(f"the gradient {got}, but the parameter has shape {param.shape}")
+    if is_complex(grad.dtype) and not is_complex(param.dtype):
+        raise ValueError(f"the gradient is {grad.dtype}, but the parameter is {param.dtype}")
+    return param
+
+
+def check_gradient(leaf: Leaf, pipeline: Pipeline) -> None:
+    """Check that the rules can take this gradient."""
+    if isinstance(leaf.grad, Rows):
+        if "acc_grads" in leaf.state:
+            raise ValueError(
+                "accumulate cannot take Rows: its running mean is as large as the table. "
+                "Concatenate the micro-batches' Rows and take one step instead"
+            )
+        for rule in (rule for rule in pipeline.rules if not rule.elementwise):
+            raise ValueError(
+                f"{rule.label()} reads the whole table at each step, so it cannot take Rows. "
+                "Give the table another optimizer with optax.partition"
+            )
+    for rule in pipeline.rules:
+        if rule.needs_whole_leaf and varying_axes(leaf.grad):
+            raise ValueError(
+                f"{rule.label()} needs whole matrices, but inside shard_map each device holds a "
+                "part. Return the gradients from shard_map, and take the step outside it"
+            )
+
+
+def check_state(leaf: Leaf, param: Aval, expected: Mapping[str, Aval]) -> None:
+    for name in {**expected, **leaf.state}:
+        found = aval(leaf.state.get(name))
+        if found != expected.get(name):
+            raise ValueError(
+                f"state.{name} holds {found or 'nothing'}, but a weight that is {param} needs "
+                f"{expected.get(name, 'nothing')}. Call init on parameters like these"
+            )
+
+
+def _inferred_weight(pipeline: Pipeline, leaf: Leaf, grad: Aval | None) -> Aval | None:
+    """Without `params`, what the gradient and the state say about the weight."""
+    if grad is None or not (leaf.state if pipeline.stores else grad.trainable):
+        return None
+    kept = [aval(x) for x in leaf.state.values()]
+    dtypes = [x.dtype for x in [*kept, grad] if x and x.trainable] or [np.dtype("float32")]
+    dtype = max(dtypes, key=lambda d: (is_complex(d), d.itemsize))
+    # A half-precision weight would have demanded params, unless this is a bare direction.
+    if pipeline.rounding:
+        return Aval(grad.shape, widened(dtype))
+    return Aval(grad.shape, grad.dtype if widened(grad.dtype) == widened(dtype) else dtype)

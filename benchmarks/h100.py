@@ -1,0 +1,119 @@
+"""Compile each recipe for H100s beside optax's, and print the work in each program.
+
+No GPU is needed, only the `h100` extra. Where JAX finds one, the steps are also timed on it.
+Each cell reads "step / update / optax". Bytes are for each parameter, on each card.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import card
+import jax
+import jax.numpy as jnp
+from hlo import Program, Work
+from interfaces import Contender, update_and_apply
+from recipes import MATRIX_RECIPES, RECIPES, Recipe
+from timing import machine, race
+from trees import Shapes, llama, size
+
+import adamfn
+
+ALL = RECIPES | MATRIX_RECIPES
+ON_EIGHT = ["clip", "bfloat16-8bit-stochastic-clip", "muon"]
+# No timing starts later than this, so that the whole command ends within eight minutes.
+SECONDS = 7 * 60
+
+
+class Side(NamedTuple):
+    """An optimizer, and the way that it is called."""
+
+    opt: Any
+    step: Callable[..., Any]
+    dtype: Any
+
+    def train(self, params: Any, state: Any, grads: Any) -> Any:
+        return self.step(self.opt, grads, state, params)
+
+    def arguments(self, shapes: Shapes) -> tuple[Any, Any, Any]:
+        params = {name: jax.ShapeDtypeStruct(x, self.dtype) for name, x in shapes.items()}
+        return params, jax.eval_shape(self.opt.init, params), params
+
+
+def sides(recipe: Recipe) -> list[Side]:
+    ours = [Side(recipe.ours, step, recipe.dtype) for step in (adamfn.step, update_and_apply)]
+    return [*ours, Side(recipe.theirs, update_and_apply, jnp.float32)]
+
+
+def analysed(side: Side, shapes: Shapes, cards: int = 1, split: bool = False) -> tuple[Work, int]:
+    """The program's work, and its peak memory in bytes."""
+    program = card.compiled(side.train, side.arguments(shapes), cards, split)
+    memory = program.memory_analysis()
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Program(program.as_text()).work(), peak
+
+
+def instructions(side: Side) -> float:
+    return card.instructions(side.train, side.arguments({"kernel": (2048, 8192)}))
+
+
+def cell(values: Any, form: str) -> str:
+    return " /".join(f"{x:{form}}" for x in values)
+
+
+def row(name: str, shapes: Shapes, cards: int = 1, split: bool = False) -> str:
+    works, peaks = zip(*(analysed(x, shapes, cards, split) for x in sides(ALL[name])), strict=True)
+    n = size(shapes)
+    products = [
+        f"{kind} {cell((x.products[kind] / 1e12 for x in works), '5.2f')}"
+        for kind in sorted({kind for x in works for kind in x.products})
+    ]
+    cells = [
+        cell((x.moved / n for x in works), "6.1f"),
+        cell((x.launches for x in works), "5d"),
+        cell((x / n for x in peaks), "5.1f"),
+        cell((x.exchanged / n for x in works), "5.1f"),
+    ]
+    return "   ".join([f"{name:30}", *cells, *products])
+
+
+def timed(name: str, shapes: Shapes, rounds: int = 5) -> str:
+    """On the device that JAX finds."""
+    recipe = ALL[name]
+    field = [Contender(recipe.ours, x, shapes, recipe.dtype) for x in ("step", "update")]
+    field.append(Contender(recipe.theirs, "update", shapes, jnp.float32))
+    times = race(field, rounds, recipe.period)
+    ratios = cell((times[-1] / x for x in times[:-1]), "5.2f")
+    return f"{name:30}   {cell((x * 1e3 for x in times), '8.2f')}   {ratios}"
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipes", nargs="+", choices=ALL, default=list(ALL))
+    names, shapes, start = parser.parse_args(argv).recipes, llama(), time.monotonic()
+    print(f"Compiled for H100s by jax {jax.__version__}: {size(shapes):,} parameters.")
+    print("Each cell is adamfn's step / adamfn's update / optax in float32.")
+    columns = f"{'bytes moved':>25}{'launches':>22}{'peak bytes':>22}{'bytes exchanged':>22}"
+    for title, layout, chosen in [
+        ("one card", (1, False), names),
+        ("eight cards, replicated", (8, False), [x for x in names if x in ON_EIGHT]),
+        ("eight cards, rows sharded", (8, True), [x for x in names if x in ON_EIGHT]),
+    ]:
+        print(f"\n{title:30}{columns}   matrix TFLOP")
+        for name in chosen:
+            print(row(name, shapes, *layout), flush=True)
+    print("\ninstructions a parameter")
+    for name in (x for x in names if x.startswith(("16bit", "8bit", "bfloat16", "float16"))):
+        if "clip" not in name:
+            print(f"{name:30}   {cell(map(instructions, sides(ALL[name])), '6.1f')}", flush=True)
+    if jax.default_backend() == "gpu":
+        print(f"\nMeasured on {machine()}: milliseconds, and optax's over adamfn's")
+        for name in names:
+            is_late = time.monotonic() - start > SECONDS
+            print(f"{name}: out of time, name it in --recipes" if is_late else timed(name, shapes))
+
+
+if __name__ == "__main__":
+    main()

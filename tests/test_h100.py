@@ -1,0 +1,79 @@
+"""What a step costs once it is compiled for an H100. These need the `h100` extra, and no GPU."""
+
+import card
+import h100
+import jax
+import jax.numpy as jnp
+import pytest
+from hlo import Program
+from recipes import RECIPES
+from support import OPTIMIZERS, make, update_and_apply
+from trees import llama, size
+
+import adamfn
+
+pytest.importorskip("jax_plugins.xla_cuda13", reason="needs the h100 extra")
+# A program for a card that is not there can be cached, but not loaded again.
+pytestmark = pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache")
+
+TWO_LEAVES = {"a": (2048, 4096), "b": (3, 1024, 4096)}
+WHOLE_LEAF = ["adafactor", "lamb", "muon", "prodigy", "soap"]
+FORMATS = [
+    ("float32", {}),
+    ("float32", {"moments": "16bit", "clip_norm": 1.0}),
+    ("float16", {"moments": "8bit"}),
+    ("bfloat16", {"clip_norm": 1.0, "skip_nonfinite": True}),
+    ("bfloat16", {"moments": "8bit", "rounding": "stochastic", "clip_norm": 1.0}),
+]
+both_interfaces = pytest.mark.parametrize("step", [adamfn.step, update_and_apply])
+
+
+def nbytes(tree):
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+@both_interfaces
+@pytest.mark.parametrize(("dtype", "options"), FORMATS, ids=str)
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in WHOLE_LEAF])
+def test_an_elementwise_rule_takes_one_pass_and_one_read_to_clip(name, dtype, options, step):
+    side = h100.Side(make(name, **options), step, jnp.dtype(dtype))
+    params, state, grads = side.arguments(TWO_LEAVES)
+    floor = 2 * nbytes((params, state)) + (1 + ("clip_norm" in options)) * nbytes(grads)
+    work, peak = h100.analysed(side, TWO_LEAVES)
+    assert work.moved == pytest.approx(floor, abs=0.02 * size(TWO_LEAVES))
+    assert peak == pytest.approx(nbytes((params, state, grads)), rel=0.002)
+
+
+@pytest.mark.parametrize(
+    "name", ["adamw", "clip-skip", "accumulate", "bfloat16", "bfloat16-8bit-stochastic-clip"]
+)
+def test_launches_are_within_a_tenth_of_optax(name):
+    *ours, theirs = (h100.analysed(x, llama())[0].launches for x in h100.sides(RECIPES[name]))
+    assert max(ours) <= 1.1 * theirs
+
+
+def test_the_smallest_recipe_takes_at_most_85_instructions():
+    *ours, theirs = map(h100.instructions, h100.sides(RECIPES["bfloat16-8bit-stochastic"]))
+    assert theirs < min(ours) and max(ours) <= 85
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "counted"),
+    [("bfloat16", None, "bfloat16"), ("float32", None, "TF32"), ("float32", "highest", "float32")],
+)
+def test_the_benchmark_counts_products(dtype, precision, counted):
+    def train(a, b):
+        return jax.lax.fori_loop(0, 3, lambda _, a: jnp.matmul(a, b, precision=precision), a), b
+
+    arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(4096, 2048), (2048, 2048)]]
+    work = Program(card.compiled(train, arguments).as_text()).work()
+    assert work.products == {counted: 3 * 2 * 4096 * 2048**2}
+
+
+def test_the_benchmark_counts_bytes_between_cards():
+    def train(a, b):
+        return jax.lax.with_sharding_constraint(a, jax.NamedSharding(card.mesh(8), jax.P())), b
+
+    arguments = [jax.ShapeDtypeStruct((1024, 512), "float32")] * 2
+    work = Program(card.compiled(train, arguments, 8, split=True).as_text()).work()
+    assert work.exchanged == 4 * 1024 * 512
