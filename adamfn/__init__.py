@@ -10,7 +10,6 @@ from adamfn.optimizers.adam import adam, adamw, nadam, nadamw, scale_by_adam
 from adamfn.optimizers.adamax import adamax
 from adamfn.optimizers.ademamix import ademamix
 from adamfn.optimizers.amsgrad import amsgrad
-from adamfn.optimizers.compensate import compensate
 from adamfn.optimizers.lamb import lamb
 from adamfn.optimizers.lion import lion
 from adamfn.optimizers.matrix.muon import muon
@@ -23,7 +22,9 @@ from adamfn.optimizers.sgd import sgd, trace
 from adamfn.training.lookups import value_and_sparse_grad
 from adamfn.training.minimize import minimize
 from adamfn.training.result import Result, StoppedEarly
-from adamfn.transform.describe import describe, eval_params, learning_rate
+from adamfn.transform.averages import eval_params
+from adamfn.transform.chain import chain, compensate
+from adamfn.transform.describe import describe, learning_rate
 from adamfn.transform.optimizer import step
 from adamfn.trees.rows import Rows
 
@@ -40,6 +41,7 @@ __all__ = [
     "adamw",
     "ademamix",
     "amsgrad",
+    "chain",
     "compensate",
     "describe",
     "eval_params",

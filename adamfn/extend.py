@@ -1,6 +1,6 @@
 """The names that a new optimizer is written with."""
 
-from adamfn.rules.arithmetic import abs_sq, debias, ema, floored, norm, saturate, total
+from adamfn.rules.arithmetic import abs_sq, debias, ema, floored, norm, saturate, total, weight_of
 from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values, WeightDecay
 from adamfn.rules.slot import Slot
 from adamfn.transform.arguments import Beta, Dtype, Momentum, NonNegative, Positive, Scheduled, Size
@@ -35,4 +35,5 @@ __all__ = [
     "norm",
     "saturate",
     "total",
+    "weight_of",
 ]

@@ -18,11 +18,17 @@ from adamfn.transform.options import MaskOptions, factory, is_zero, own_option
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop"]
 
 
+def _reads_the_count(rule: Rule) -> bool:
+    if isinstance(rule, torch_rules.DampedTrace):
+        return not is_zero(rule.dampening)
+    return isinstance(rule, adam.Adam | adamax.AdaMax | torch_rules.InverseTime)
+
+
 def _build(
     rules: list[Rule], lr: Any, decay: Any, maximize: bool, options: Any, decoupled: bool = False
 ) -> Optimizer:
     options = own_option(options, "weight_decay" if decoupled else "l2", "weight_decay", decay)
-    return build(rules, lr, maximize, **options)
+    return build(rules, lr, maximize, count_each_leaf=any(map(_reads_the_count, rules)), **options)
 
 
 @factory
@@ -61,9 +67,9 @@ def Adagrad(
     **options: Unpack[MaskOptions],
 ) -> Optimizer:
     """torch.optim.Adagrad."""
-    rule = adagrad.AdaGrad(initial_accumulator_value, eps, eps_in_sqrt=False)
-    rate = lr if is_zero(lr_decay) else torch_rules.InverseTime(lr, lr_decay)
-    return _build([rule], rate, weight_decay, maximize, options)
+    rules: list[Rule] = [adagrad.AdaGrad(initial_accumulator_value, eps, eps_in_sqrt=False)]
+    rules += [] if is_zero(lr_decay) else [torch_rules.InverseTime(lr_decay)]
+    return _build(rules, lr, weight_decay, maximize, options)
 
 
 @factory

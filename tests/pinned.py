@@ -5,7 +5,9 @@ As a script, this adds the cases that data/states.msgpack lacks. It never rewrit
 
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
+import optax
 from flax import serialization
 from support import OPTIMIZERS, make, normal, scan
 
@@ -24,12 +26,32 @@ CASES = {
     "options": make("adam", rounding="stochastic", skip_nonfinite=True, accumulate=2),
     "NAdam": adamfn.pytorch.NAdam(0.01),
 }
+# Format 2 keeps these in other fields, so they open through from_optax.
+MIGRATED = ["rmsprop 8bit", "NAdam"]
+LATER = {
+    "torch Adam": adamfn.pytorch.Adam(0.01),
+    "torch Adagrad": adamfn.pytorch.Adagrad(0.01, lr_decay=0.1),
+    "bare": optax.chain(adamfn.scale_by_adam(), optax.scale(-0.01), adamfn.compensate()),
+    "wide sgd 8bit": make("sgd", moments="8bit"),
+    "wide muon 8bit": make("muon", moments="8bit", routing={"": "matrix"}),
+    "window 16bit": make("adam", moments="16bit", accumulate=2),
+}
+CASES |= LATER
+MIGRATED += LATER
 NOISY = [case for case in CASES if case.endswith("bit")] + ["options"]
+
+
+def problem(case):
+    """The first weights, and three gradients. Rows of 36 are wide enough for a scale."""
+    repeats = 12 if case.startswith("wide") else 1
+    return jax.tree.map(lambda x: jnp.tile(x, repeats), (START, GRADS))
+
 
 if __name__ == "__main__":
     saved = serialization.msgpack_restore(FILE.read_bytes()) if FILE.exists() else {}
     for case in CASES.keys() - saved.keys():
-        params, state, _ = scan(CASES[case], START, GRADS)
-        following = scan(CASES[case], params, GRADS, state)[0]
+        start, grads = problem(case)
+        params, state, _ = scan(CASES[case], start, grads)
+        following = scan(CASES[case], params, grads, state)[0]
         saved[case] = serialization.to_state_dict({"run": (params, state), "next": following})
     FILE.write_bytes(serialization.msgpack_serialize(saved))

@@ -218,7 +218,7 @@ def soap(p, grads, learning_rate, b1=0.95, b2=0.95, precondition_frequency=10):
 
 def decoded(field, words):
     """The slots in a field of compact words, by the tables in docs/formats.md."""
-    *names, bits = field.split("_")
+    *names, bits = field.rsplit("_", 2)
     w, bits = np.asarray(words).astype(np.int64), int(bits.removesuffix("bit"))
 
     def size(code, mantissa):

@@ -77,8 +77,8 @@ def scan(opt, params, grads, state=None, step=update_and_apply, record=lambda p,
     return params, state, records
 
 
-def final(opt, params, grads, **kwargs):
-    return scan(opt, params, grads, **kwargs)[0]
+def final(opt, params, grads, state=None, **kwargs):
+    return scan(opt, params, grads, state, **kwargs)[0]
 
 
 def trajectory(opt, params, grads, **kwargs):
@@ -95,3 +95,13 @@ def f64(x):
 
 def all_finite(values):
     return all(np.isfinite(f64(x)).all() for x in jax.tree.leaves(values))
+
+
+def in_float64(fn, opt, *trees):
+    """`fn(opt, *trees)` in float64. In float32, optax's bias correction is off by 1e-5."""
+
+    def cast(tree, source, target):
+        return jax.tree.map(lambda x: x.astype(target) if x.dtype == source else x, tree)
+
+    with jax.enable_x64():
+        return cast(fn(opt, *cast(trees, "float32", "float64")), "float64", "float32")

@@ -10,14 +10,16 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pinned
 import pytest
 import reference
 import two_hosts
+from flax import linen as nn
 from flax import serialization
 from jax.sharding import NamedSharding, PartitionSpec
-from support import f64, make, nth, scan, tree
+from support import all_finite, f64, make, nth, scan, tree
 
 import adamfn
 
@@ -107,11 +109,17 @@ def test_two_processes_train_checkpoint_and_die_and_one_goes_on(tmp_path):
     )
 
 
-def opened(case):
-    """The pinned weights and state, and the weights that the release reached from them."""
-    opt, start = pinned.CASES[case], pinned.START
+def saved_run(case):
+    """As plain dicts: the pinned weights and state, and the weights that the release went on to."""
     saved = serialization.msgpack_restore(pinned.FILE.read_bytes())[case]
-    return *serialization.from_state_dict((start, opt.init(start)), saved["run"]), saved["next"]
+    return saved["run"]["0"], saved["run"]["1"], saved["next"]
+
+
+def opened(case):
+    opt, (params, state, following) = pinned.CASES[case], saved_run(case)
+    if case in pinned.MIGRATED:
+        return params, adamfn.from_optax(opt, state, params), following
+    return params, serialization.from_state_dict(opt.init(params), state), following
 
 
 @pytest.mark.parametrize("case", [case for case in pinned.CASES if case not in pinned.NOISY])
@@ -125,7 +133,7 @@ def test_state_saved_in_format_1_opens_and_steps(case):
         assert np.abs(error).mean() < 0.01 * np.abs(moved).mean()
 
 
-@pytest.mark.parametrize("case", pinned.NOISY)
+@pytest.mark.parametrize("case", [case for case in pinned.NOISY if case not in pinned.MIGRATED])
 def test_noisy_state_saved_in_format_1_steps_as_it_did(case):
     # Noise is no part of the format, so the release's result is one draw among these.
     params, state, following = opened(case)
@@ -136,23 +144,66 @@ def test_noisy_state_saved_in_format_1_steps_as_it_did(case):
     draws = scan(pinned.CASES[case], params, grads, state)[0]
     for name, expected in following.items():
         ours, expected = f64(draws[name]), f64(expected)
-        # A float32 weight has no noise, only round-off.
-        assert abs(expected - expected.clip(ours.min(0), ours.max(0))).max() < 1e-7
-        assert abs(expected - ours.mean(0)).mean() < 2 * ours.std(0).mean() + 1e-7
+        # A float32 weight has no noise, but the release's bias correction was off by 1e-5.
+        assert abs(expected - expected.clip(ours.min(0), ours.max(0))).max() < 1e-6
+        assert abs(expected - ours.mean(0)).mean() < 2 * ours.std(0).mean() + 1e-6
+
+
+def slots(state):
+    """The slots of the float32 leaf, read by the tables in docs/formats.md."""
+    arrays = {k: x["float32"] for k, x in state.items() if isinstance(x, dict)}
+    values = {}
+    for field, x in ((k, x) for k, x in arrays.items() if x is not None):
+        if field.endswith("_scaled_8bit"):
+            name = field.removesuffix("_scaled_8bit")
+            values[name] = f64(x) * f64(arrays[f"{name}_row_scale"])
+        elif not field.endswith("_row_scale"):
+            values |= reference.decoded(field, x) if field.endswith("bit") else {field: f64(x)}
+    return values
 
 
 @pytest.mark.parametrize("case", [case for case in pinned.NOISY if case.endswith("bit")])
-def test_words_saved_in_format_1_mean_what_the_docs_say(case):
+def test_compact_state_saved_in_format_1_keeps_its_values(case):
     params, state, _ = opened(case)
-    name = case.split()[0]
-    full = adamfn.from_optax(
-        make(name, **{"momentum": 0.9} if name == "rmsprop" else {}), state, params
-    )
-    fields = [field for field in state._fields if field.endswith("bit")]
-    assert fields
-    for field in fields:
-        for slot, value in reference.decoded(field, getattr(state, field)["float32"]).items():
-            np.testing.assert_allclose(getattr(full, slot)["float32"], value, rtol=1e-7)
+    before, after = slots(saved_run(case)[1]), slots(state._asdict())
+    assert before.keys() == after.keys()
+    for name, x in before.items():
+        # Moving to another code may cost one of its steps.
+        assert (abs(after[name] - x) <= abs(x).max(-1, keepdims=True) / 127).all()
+    new = scan(pinned.CASES[case], params, pinned.problem(case)[1], state)[0]
+    assert all_finite(new) and (new["float32"] != params["float32"]).any()
+
+
+@pytest.mark.parametrize("name", ["adam", "rmsprop"])
+@pytest.mark.parametrize("moments", ["16bit", "8bit"])
+def test_words_saved_in_format_1_mean_what_the_docs_say(name, moments):
+    params, state, _ = saved_run(f"{name} {moments}")
+    opt = make(name, **{"momentum": 0.9} if name == "rmsprop" else {})
+    full = adamfn.from_optax(opt, state, params)
+    chex.assert_trees_all_close(slots(full._asdict()), slots(state), rtol=1e-7)
+
+
+@both_libraries
+@pytest.mark.parametrize("case", pinned.MIGRATED)
+def test_format_1_is_never_misread_as_format_2(case, reload, tmp_path):
+    params, state, _ = saved_run(case)
+    with pytest.raises(ValueError, match=r"(?i)match"):
+        reload(state, pinned.CASES[case].init(params), tmp_path)
+
+
+@pytest.mark.parametrize("library", ["orbax", "flax"])
+def test_a_checkpoint_restored_without_a_target_converts(library, tmp_path):
+    params = {"layers": [{"w": nn.Partitioned(tree(0)["kernel"], (None, "x"))}], "mu": jnp.ones(2)}
+    theirs = optax.MultiSteps(optax.chain(optax.clip(1.0), optax.adam(lambda count: 0.1)), 2)
+    params, state, _ = scan(theirs, params, jax.tree.map(lambda x: jnp.stack([x] * 3), params))
+    if library == "flax":
+        plain = serialization.msgpack_restore(serialization.to_bytes(state))
+    else:
+        plain = through_orbax(state, None, tmp_path)
+    opt = adamfn.adam(0.1, accumulate=2)
+    converted = adamfn.from_optax(opt, plain, params)
+    chex.assert_trees_all_equal(converted, adamfn.from_optax(opt, state, params))
+    chex.assert_trees_all_equal(converted.nu, optax.tree.get(state, "nu"))
 
 
 def test_a_state_pickled_in_format_1_opens():

@@ -1,6 +1,9 @@
 """What every exported transform promises."""
 
+import gc
 import pickle
+import subprocess
+import sys
 
 import chex
 import jax
@@ -8,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import serialize_executable
 from support import (
     FACTORIES,
     HALVES,
+    OPTIMIZERS,
     all_finite,
     arguments,
     every_factory,
@@ -60,7 +65,9 @@ def test_jitted_and_unjitted_agree_and_leave_inputs_alone(name):
     before = jax.tree.map(np.array, (grads, state, params))
     eager = update_fn(grads, state, params, value=1.0, anything="is ignored")
     close(jax.jit(update_fn)(grads, state, params), eager)
-    close(adamfn.step(opt, grads, state, params), (optax.apply_updates(params, eager[0]), eager[1]))
+    if name in OPTIMIZERS:
+        applied = optax.apply_updates(params, eager[0]), eager[1]
+        close(adamfn.step(opt, grads, state, params), applied)
     chex.assert_trees_all_equal((grads, state, params), before)
 
 
@@ -70,7 +77,7 @@ def test_equal_optimizers_are_one_value_and_trace_once(name):
 
     @chex.assert_max_traces(n=1)
     def train(opt, grads, state, params):
-        return adamfn.step(opt, grads, state, params)
+        return update_and_apply(opt, grads, state, params)
 
     train = jax.jit(train, static_argnums=0)
     opt, params = make(name, mask="kernel"), tree(0)
@@ -147,3 +154,28 @@ def test_inject_hyperparams(name):
 @every_factory
 def test_docstring_lists_the_shared_options(name):
     assert "clip_norm: " in FACTORIES[name].__doc__
+
+
+def test_the_state_s_type_pickles():
+    opt = adamfn.adam(0.1, skip_nonfinite=True)
+    arguments = tree(1), opt.init(tree(0))
+    structure = jax.tree.structure(arguments[1])
+    assert pickle.loads(pickle.dumps(structure)) == structure
+    saved = serialize_executable.serialize(jax.jit(opt.update).lower(*arguments).compile())
+    loaded = serialize_executable.deserialize_and_load(
+        *pickle.loads(pickle.dumps(saved)), execution_devices=jax.devices()[:1]
+    )
+    close(loaded(*arguments), opt.update(*arguments))
+    code = "import pickle, sys; print(*pickle.load(sys.stdin.buffer)._fields)"
+    fields = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(arguments[1]))
+    assert fields.decode().split() == list(arguments[1]._fields)
+
+
+def test_a_sweep_keeps_a_bounded_number_of_programs():
+    def programs(first, last):
+        for i in range(first, last):
+            first_update(adamfn.sgd(0.1, i / 1000), 1.0, 1.0)
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    assert programs(1, 71) >= programs(71, 91)

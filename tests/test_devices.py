@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -218,3 +219,21 @@ def test_noise_beyond_four_billion_elements():
     rows = jnp.arange(512) * 2**20
     starts = np.asarray(Noise.draw(Seed.at(7), jnp.ones((512, 4096)), rows).words[:, 0]) / 2**32
     assert len(set(starts)) == 512 and abs(starts.mean() - 0.5) < 0.05
+
+
+@every_mesh
+def test_a_row_s_scale_is_sharded_with_its_row(kind):
+    opt, rows = adamfn.sgd(0.1, 0.9, moments="8bit"), {"kernel": P("x")}
+    params = placed({"kernel": normal(0, 8, 64)}, mesh(kind), rows)
+    assert collectives(opt, params) == []
+    for state in (opt.init(params), train(opt, params, params)[1]):
+        assert state.trace_row_scale["kernel"].addressable_shards[0].data.shape == (4, 1)
+
+
+@every_mesh
+def test_a_chain_over_bfloat16_on_a_mesh(kind):
+    opt = optax.chain(optax.trace(0.5), adamfn.sgd(2.0**-6), optax.scale(0.5))
+    trees = [model(i, jnp.bfloat16) for i in (0, 1)]
+    sharded = train(opt, *(placed(x, mesh(kind)) for x in trees))
+    chex.assert_trees_all_equal(*jax.device_get((sharded, train(opt, *trees))))
+    assert_laid_out_alike(sharded[0], placed(trees[0], mesh(kind)))

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from support import every_optimizer, first_update, make, tree
@@ -100,9 +101,36 @@ def test_refused_at_init(opt, dtype, message):
 
 
 def test_other_misuse():
-    with pytest.raises(ValueError, match="schedule must return a scalar"):
-        first_update(adamfn.sgd(lambda count: jnp.ones(3)), tree(1), tree(0))
-    with pytest.raises(ValueError, match="compensate"):
-        adamfn.scale_by_adam(rounding="stochastic")
+    with pytest.raises(ValueError, match=r"At bias: the rate has shape \(4, 1\)"):
+        first_update(adamfn.sgd(lambda count: jnp.ones((4, 1))), tree(1), tree(0))
+    with pytest.raises(ValueError, match="Prodigy needs one rate"):
+        first_update(adamfn.prodigy(jnp.ones(3)), tree(1), tree(0))
+    with pytest.raises(ValueError, match="learning_rate must be"):
+        adamfn.sgd(np.array([0.1, -0.1]))
     with pytest.raises(TypeError, match="made by adamfn"):
         adamfn.describe(optax.adam(0.1), tree(0))
+
+
+@pytest.mark.parametrize("opt", [adamfn.adadelta(), adamfn.scale_by_adam(), adamfn.sgd(None)])
+def test_a_bare_direction_is_not_applied(opt):
+    with pytest.raises(ValueError, match="no learning rate"):
+        adamfn.step(opt, 1.0, opt.init(0.0), 0.0)
+    with pytest.raises(ValueError, match="no learning rate"):
+        adamfn.minimize(jnp.square, 1.0, opt, steps=1)
+
+
+def test_a_mask_pattern_must_match_a_leaf_of_the_whole_model():
+    opt = adamfn.adamw(0.1, mask="kernel")
+    with pytest.raises(ValueError, match=r"'kernel' matches no leaf. The paths are weight"):
+        opt.init({"weight": jnp.ones(2)})
+    parts = optax.partition({0: opt, 1: opt}, {"kernel": 0, "bias": 1})
+    assert first_update(parts, tree(1), tree(0))["bias"].all()
+
+
+def test_build_checks_its_options():
+    with pytest.raises(TypeError, match="no option 'clipnorm'"):
+        adamfn.extend.build([], 0.1, clipnorm=1.0)
+    with pytest.raises(ValueError, match="clip_norm must be"):
+        adamfn.extend.build([], 0.1, clip_norm=-1)
+    with pytest.raises(ValueError, match="learning_rate must be"):
+        adamfn.extend.build([], -0.1)

@@ -30,7 +30,8 @@ def wrapped(wrap):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        *map(drop_in, DROP_INS),
+        # At b2 = 0.999 optax's float32 bias correction is too coarse to compare these two with.
+        *(drop_in(x, **{"b2": 0.9} if x in ("radam", "scale_by_adam") else {}) for x in DROP_INS),
         drop_in("rmsprop", centered=True, momentum=0.9),
         drop_in("rmsprop", centered=True, bias_correction=True, eps=0.1),
         drop_in("adafactor", min_dim_size_to_factor=3, momentum=0.9),

@@ -97,13 +97,54 @@ def test_a_first_moment_far_above_the_root_of_the_second_is_kept(moments):
 @pytest.mark.parametrize(("moments", "size"), [("full", 8), ("16bit", 4), ("8bit", 2)])
 def test_bytes_a_parameter(moments, size):
     for shape in [(), (1,), (7, 13), (2, 3, 5, 7)]:
-        for opt, expected in [
-            (make("adam", moments=moments), size),
-            (make("sgd", moments=moments), size / 2),
-        ]:
-            arrays = jax.tree.leaves(opt.init(jnp.ones(shape))[1:])
+        for name, expected in [("adam", size), ("rmsprop", size / 2)]:
+            arrays = jax.tree.leaves(make(name, moments=moments).init(jnp.ones(shape))[1:])
             assert all(x.shape == shape for x in arrays)
             assert sum(x.itemsize for x in arrays) == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [((9, 512), 1 + 4 / 512), ((9, 16, 3, 3), 1 + 4 / 144), ((999,), 2), ((999, 3), 2), ((), 2)],
+)
+def test_bytes_of_8_bit_momentum(shape, size):
+    arrays = jax.tree.leaves(make("sgd", moments="8bit").init(jnp.ones(shape))[1:])
+    assert sum(x.nbytes for x in arrays) == pytest.approx(size * np.prod(shape))
+
+
+@pytest.mark.parametrize("shape", [(4096,), (16, 256)])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("sgd", {"momentum": 0.99}), ("rmsprop", {"momentum": 0.9}), ("adagrad", {}), ("adam", {})],
+)
+def test_8_bits_end_near_float32_on_a_noisy_bowl(name, arguments, shape):
+    def error(moments):
+        opt = getattr(adamfn, name)(
+            0.1 if name == "adagrad" else 1e-4, moments=moments, **arguments
+        )
+
+        def step(opt, t, state, w):
+            return adamfn.step(opt, w + jax.random.normal(jax.random.key(t), shape), state, w)
+
+        return np.mean(f64(final(opt, jnp.zeros(shape), jnp.arange(3000), step=step)) ** 2)
+
+    assert error("8bit") < 1.25 * error("full")
+
+
+def test_8_bit_momentum_at_any_scale_and_beside_any_row():
+    scales = jnp.array([1e-30, 1e-10, 1.0, 1e20, 3e37, 0.0, jnp.nan])[:, None]
+    opt, g = adamfn.trace(0.5, moments="8bit"), normal(0, 7, 64) * scales
+    state = opt.update(g, opt.init(g))[1]
+    halved = f64(opt.update(0 * g, state)[0])
+    assert (abs(halved - f64(g) / 2)[:6] <= abs(f64(g))[:6].max(1, keepdims=True) / 127).all()
+    assert np.isnan(halved[6]).all()
+
+
+def test_a_compact_window_holds_the_mean_in_two_bytes_without_bias():
+    opt, grads = adamfn.sgd(1.0, accumulate=1000, moments="16bit"), jnp.linspace(0, 2, 1000)
+    new, state, _ = scan(opt, jnp.zeros(WIDTH), grads[:, None] * jnp.ones(WIDTH))
+    assert state.acc_grads_signed_16bit.itemsize == 2
+    assert new.mean() == pytest.approx(-1, abs=0.003)
 
 
 @compact

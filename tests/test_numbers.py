@@ -16,6 +16,7 @@ from support import (
     FACTORIES,
     OPTIMIZERS,
     arguments,
+    in_float64,
     normal,
     optax_factory,
     trajectory,
@@ -98,7 +99,7 @@ def test_follows_the_paper(name, settings, dtype, x64):
 @pytest.mark.parametrize(("name", "settings"), OPTAX_CASES)
 def test_gives_optax_numbers_in_float32(name, settings):
     settings, params, grads = arguments(name) | settings, tree(0), tree(1, 40)
-    expected = trajectory(optax_factory(name)(**settings), params, grads)
+    expected = in_float64(trajectory, optax_factory(name)(**settings), params, grads)
     actual = trajectory(FACTORIES[name](**settings), params, grads)
     scale = max(abs(x).max() for x in jax.tree.leaves(expected))
     chex.assert_trees_all_close(actual, expected, rtol=0, atol=8 * 2.0**-23 * scale)
@@ -173,3 +174,30 @@ def test_adamw_follows_the_paper_for_any_settings(seed, exponent, settings):
         grads = normal(seed, 20, 5, dtype=np.float64) * 10.0**exponent
         expected = reference.run(reference.adamw, np.ones(5), grads, **settings)
         np.testing.assert_allclose(_adam_path(settings, grads), expected, rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize("b2", [0.99999, jnp.float32(0.99999)], ids=["number", "array"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda b2: adamfn.adam(1.0, b2=b2, eps=0),
+        lambda b2: adamfn.amsgrad(1.0, b2=b2, eps=0),
+        lambda b2: adamfn.rmsprop(1.0, b2, eps=0, bias_correction=True),
+        lambda b2: adamfn.pytorch.Adam(1.0, (0.9, b2), eps=0),
+    ],
+)
+def test_a_decay_near_1_loses_no_digits(make, b2):
+    assert trajectory(make(b2), 0.0, jnp.ones(3))[-1] == pytest.approx(-3, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"learning_rate": jnp.array([0.1, 0.01, 0.0])},
+        {"learning_rate": lambda count: jnp.array([0.1, 0.01, 0.02]) / (1 + count)},
+        {"learning_rate": 0.1, "weight_decay": np.array([0.5, 0.0, 1.0])},
+    ],
+)
+def test_an_array_as_the_rate_or_the_decay_broadcasts_as_in_optax(settings):
+    paths = (trajectory(x.adamw(b2=0.9, **settings), tree(0), tree(1, 9)) for x in (adamfn, optax))
+    chex.assert_trees_all_close(*paths, atol=1e-6)

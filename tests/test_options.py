@@ -12,6 +12,7 @@ from support import (
     every_optimizer,
     final,
     first_update,
+    in_float64,
     make,
     nth,
     scan,
@@ -60,7 +61,9 @@ def clipped(opt, norm=3.5):
 )
 def test_equals_the_optax_recipe(ours, theirs, step):
     actual = trajectory(ours, tree(0), tree(1, 20), step=step)
-    chex.assert_trees_all_close(actual, trajectory(theirs, tree(0), tree(1, 20)), atol=3e-6)
+    chex.assert_trees_all_close(
+        actual, in_float64(trajectory, theirs, tree(0), tree(1, 20)), atol=3e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -111,7 +114,9 @@ def test_skipping_equals_apply_if_finite(step):
     grads = tree(1, 8)
     grads["kernel"] = grads["kernel"].at[3, 0, 0].set(jnp.inf)
     ours = adamfn.adamw(SCHEDULE, clip_norm=3.5, skip_nonfinite=True)
-    expected = trajectory(optax.apply_if_finite(clipped(optax.adamw(SCHEDULE)), 9), tree(0), grads)
+    expected = in_float64(
+        trajectory, optax.apply_if_finite(clipped(optax.adamw(SCHEDULE)), 9), tree(0), grads
+    )
     chex.assert_trees_all_close(trajectory(ours, tree(0), grads, step=step), expected, atol=1e-6)
 
 

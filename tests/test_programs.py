@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import normal, optax_factory, scan, update_and_apply
+from support import final, in_float64, normal, optax_factory, scan, update_and_apply
 
 import adamfn
 
@@ -70,7 +70,8 @@ def test_operands_that_xla_could_merge(shape):
 @pytest.mark.parametrize("shape", [(2731, 3), (30, 31, 10)])
 def test_a_short_last_axis(shape):
     params, grads = normal(0, *shape), normal(1, 2, *shape)
-    close(*(scan(x.adamw(0.1), params, grads, step=adamfn.step)[0] for x in (adamfn, optax)))
+    actual = final(adamfn.adamw(0.1), params, grads, step=adamfn.step)
+    close(actual, in_float64(final, optax.adamw(0.1), params, grads))
 
 
 def test_an_exported_step_gives_optax_numbers():

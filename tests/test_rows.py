@@ -7,15 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 from hypothesis import given
 from hypothesis import strategies as st
 from support import OPTIMIZERS, final, first_update, make, normal, scan, update_and_apply
+from test_frameworks import import_nnx
 
 import adamfn
 from adamfn import Rows
 
 TABLE = normal(0, 9, 4)
-WHOLE_LEAF = ["adafactor", "lamb", "prodigy", "soap"]
+WHOLE_LEAF = ["adafactor", "lamb", "prodigy", "schedule_free_adamw", "soap"]
 
 
 def dense(rows, table=TABLE):
@@ -57,6 +59,7 @@ def test_sgd_and_adagrad_match_dense_beside_a_dense_leaf(name, step):
     [
         *((name, jnp.float32, {}) for name in OPTIMIZERS if name not in WHOLE_LEAF),
         ("adam", jnp.bfloat16, {"moments": "16bit"}),
+        ("adam", jnp.float32, {"learning_rate": np.linspace(0.1, 0.2, 9)[:, None]}),
         ("adam", jnp.float16, {"moments": "8bit", "rounding": "stochastic"}),
     ],
 )
@@ -190,3 +193,79 @@ def test_no_table_sized_temporary(dtype, options):
     params = {"t": jax.ShapeDtypeStruct((1_000_000, 8), jnp.dtype(dtype))}
     compiled = train.lower(params, jax.eval_shape(opt.init, params), np.arange(64)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1_000_000
+
+
+def test_a_table_that_the_backward_pass_reads_is_not_copied():
+    opt = adamfn.adam(0.1)
+    grad = adamfn.value_and_sparse_grad(lambda p, i: (p["t"][i] @ p["h"]).sum(), lambda i: {"t": i})
+    train = jax.jit(lambda p, s, x: adamfn.step(opt, grad(p, x)[1], s, p), donate_argnums=(0, 1))
+    params = {"t": jax.ShapeDtypeStruct((1_000_000, 8), "float32"), "h": jnp.ones(8)}
+    compiled = train.lower(params, jax.eval_shape(opt.init, params), np.arange(64)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1_000_000
+
+
+def test_rows_with_8_bit_momentum_touch_no_other_row_s_scale():
+    opt, table = adamfn.sgd(0.1, 0.9, moments="8bit"), normal(0, 9, 64)
+    params, state, _ = scan(opt, table, normal(1, 3, 9, 64))
+    rows = Rows(np.array([7, 2]), 100 * normal(2, 2, 64))
+    actual, ruled = (adamfn.step(opt, g, state, params) for g in (rows, dense(rows, table)))
+    for new, full, old in zip(*map(jax.tree.leaves, (actual, ruled, (params, state))), strict=True):
+        if new.ndim:
+            np.testing.assert_allclose(new, old.at[rows.indices].set(full[rows.indices]), rtol=1e-6)
+
+
+IDS = jnp.array([[1, 4], [4, -1]])
+
+
+def assert_rows_are_the_dense_gradient(loss, params, path):
+    value, grads = jax.jit(adamfn.value_and_sparse_grad(loss, lambda ids: {path: ids}))(params, IDS)
+    assert any(isinstance(g, Rows) for g in jax.tree.leaves(grads, lambda x: isinstance(x, Rows)))
+    grads = jax.tree.map(lambda p, g: dense(g, p) if isinstance(g, Rows) else g, params, grads)
+    chex.assert_trees_all_close((value, grads), jax.value_and_grad(loss)(params, IDS), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda t, ids: jnp.take(t, ids, axis=0),
+        lambda t, ids: t.at[ids + 5].get(mode="fill", fill_value=0.5)[0, 1] + t[ids],
+        lambda t, ids: t.astype("float16")[ids].astype("float32") * 0 + t[4],
+        lambda t, ids: t[ids, 1:3],
+        lambda t, ids: jax.lax.scan(lambda h, i: (jnp.tanh(h + t[i]), h), jnp.ones(4), ids[:, 0])[
+            0
+        ],
+        lambda t, ids: jax.checkpoint(jax.jit(lambda t: t[ids]))(t),
+        lambda t, ids: jax.lax.cond(ids[0, 0] > 0, lambda: t[ids[0]], lambda: t[ids[1]]),
+    ],
+    ids=["take", "fill", "cast and number", "columns", "scan", "remat and jit", "cond"],
+)
+def test_ways_to_look_rows_up(read):
+    def loss(params, ids):
+        return jnp.sin(jax.nn.relu(read(params["t"], ids))).sum()
+
+    assert_rows_are_the_dense_gradient(loss, {"t": TABLE}, "t")
+
+
+def test_a_linen_embedding():
+    model = nn.Sequential([nn.Embed(9, 4), nn.Dense(2)])
+    params = model.init(jax.random.key(0), IDS)
+    assert_rows_are_the_dense_gradient(
+        lambda p, ids: (model.apply(p, ids) ** 2).sum(), params, "params/layers_0/embedding"
+    )
+
+
+def test_an_nnx_embedding():
+    nnx = import_nnx()
+    model = nnx.Embed(9, 4, rngs=nnx.Rngs(0))
+    assert_rows_are_the_dense_gradient(lambda m, ids: (m(ids) ** 2).sum(), model, "embedding")
+
+
+def test_a_boolean_mask_or_a_tied_table_is_refused():
+    def run(loss, indices):
+        return adamfn.value_and_sparse_grad(loss, lambda: {"t": indices})({"t": TABLE})
+
+    mask = np.arange(9) > 6
+    with pytest.raises(TypeError, match="For a boolean mask"):
+        run(lambda p: p["t"][mask].sum(), mask)
+    with pytest.raises(TypeError, match=r"t is named in lookups.*also used by dot_general"):
+        run(lambda p: (p["t"] @ p["t"][IDS[0, 0]]).sum(), IDS)

@@ -22,7 +22,7 @@ options = st.fixed_dictionaries(
     {},
     optional={
         "weight_decay": st.just(0.1),
-        "mask": st.just("a"),
+        "mask": st.just("^1|a"),
         "clip_norm": st.sampled_from([1e-20, 1.0, 1e30]),
         "skip_nonfinite": st.just(True),
         "accumulate": st.just(2),

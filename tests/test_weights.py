@@ -132,8 +132,9 @@ def test_float16_with_default_or_large_eps():
         )
 
 
-def plateau_step(opt, grads, state, params):
-    return adamfn.step(opt, grads, state, params, value=jnp.float32(1))
+def plateau_update(opt, grads, state, params):
+    updates, state = opt.update(grads, state, params, value=jnp.float32(1))
+    return optax.apply_updates(params, updates), state
 
 
 RESCALINGS = [
@@ -149,10 +150,10 @@ def test_a_chain_that_ends_in_compensate_follows_float32(first, rescaling, dtype
     params, grads = 1 + normal(0, 64, dtype=dtype) / 8, 1 + normal(1, 1000, 64, dtype=dtype) / 2
     chain = optax.chain(first, rescaling)
     wide = params.astype(jnp.float32), grads.astype(jnp.float32)
-    expected = f64(final(chain, *wide, step=plateau_step))
-    actual = final(optax.chain(chain, adamfn.compensate()), params, grads, step=plateau_step)
+    expected = f64(final(chain, *wide, step=plateau_update))
+    actual = final(optax.chain(chain, adamfn.compensate()), params, grads, step=plateau_update)
     assert_within(1.5, actual, expected, dtype)
-    unrepaired = final(chain, params, grads, step=plateau_step)
+    unrepaired = final(chain, params, grads, step=plateau_update)
     assert abs(f64(unrepaired) - expected).mean() > 2 * spacing(0.9, dtype)
 
 
@@ -162,3 +163,42 @@ def test_derivative_with_respect_to_the_rate():
         return final(adamfn.sgd(rate), params, grads).astype(jnp.float32)
 
     assert jax.grad(weight)(1e-4) == -10
+
+
+@every_half
+@every_optimizer
+def test_every_optimizer_sees_the_master_weight(name, dtype):
+    # Decay this strong, and trust ratios, would show a weight that is off by half a spacing.
+    opt = make(name, 1.0 if name == "prodigy" else 1e-4, l2=4.0)
+    params = 1 + normal(0, 8, 16, dtype=dtype) / 8
+    grads = normal(1, 40, 8, 16) / 100 - 4 * params.astype("float32")
+    if name == "prodigy":
+        opt = adamfn.prodigy(estim_lr0=1e-4, weight_decay=0.1)
+    expected, wide, _ = scan(opt, params.astype("float32"), grads, step=adamfn.step)
+    actual, state, _ = scan(opt, params, grads, step=adamfn.step)
+    assert_within(0.5, actual, f64(expected), dtype, atol=2e-5)
+    for field in set(state._fields) - {"residual"}:
+        size = abs(getattr(wide, field)).max() if getattr(wide, field) is not None else 0
+        chex.assert_trees_all_close(getattr(state, field), getattr(wide, field), atol=0.02 * size)
+
+
+def test_prodigy_finds_its_rate_from_bfloat16_weights():
+    def steps_to_1_9(dtype):
+        def step(opt, _, state, w):
+            return adamfn.step(opt, w - 2, state, w)
+
+        path = trajectory(adamfn.prodigy(), jnp.ones(8, dtype), jnp.zeros(200), step=step)
+        return np.argmax(f64(path).min(1) >= 1.9)
+
+    assert 0 < steps_to_1_9(jnp.float32) == pytest.approx(steps_to_1_9(jnp.bfloat16), abs=3)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_noise_does_not_repeat_when_the_state_starts_again(dtype):
+    opt = adamfn.sgd(1e-4, rounding="stochastic")
+    grads = (1 + normal(0, 400, 5, 1000) / 10).astype(dtype)
+    new, _ = jax.lax.scan(
+        lambda w, g: (final(opt, w, g), None), jnp.ones(1000, jnp.bfloat16), grads
+    )
+    # Independent noise would spread the weights by 0.028.
+    assert f64(new).mean() == pytest.approx(0.8, abs=0.005) and abs(f64(new) - 0.8).max() < 0.15

@@ -4,7 +4,15 @@ Each goes through `only.on_cpu`, so a program for another device holds nothing f
 To follow a step, read each of these functions as its first argument.
 """
 
-from adamfn.cpu.memory import after, computed_again, computed_once, read_back, widened, written
+from adamfn.cpu.memory import (
+    after,
+    computed_again,
+    computed_once,
+    once_read,
+    read_back,
+    widened,
+    written,
+)
 from adamfn.cpu.norm import sums_of_squares
 from adamfn.cpu.sums import summed
 
@@ -12,6 +20,7 @@ __all__ = [
     "after",
     "computed_again",
     "computed_once",
+    "once_read",
     "read_back",
     "summed",
     "sums_of_squares",

@@ -3,8 +3,8 @@
 On a CPU each result gets a loop of its own. Where two results need one value, XLA either stores
 it, at the cost of fresh pages, or computes it twice, from copies of what the first loop overwrites.
 
-`count` is the step's number. XLA cannot know that it is never the least int32, which is how these
-functions hide that they change nothing.
+`count` is the step's number or the like. XLA cannot know that it is never the least int32, which
+is how these functions hide that they change nothing.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,10 +23,8 @@ _LARGE = 2**16
 
 def written(new: Array, old: Array, count: Array) -> Array:
     """`new`. If it holds codes, it overwrites `old` before any later loop decodes it."""
-    if not jnp.issubdtype(new.dtype, jnp.integer):
-        return new
     # XLA ends a loop at a select between two arrays.
-    return on_cpu(lambda x: jnp.where(count > _LEAST, x, old), lambda x: x, new)
+    return once_read(new, old, count) if jnp.issubdtype(new.dtype, jnp.integer) else new
 
 
 def read_back(values: Mapping[str, Array], stored: Mapping[str, Array]) -> dict[str, Array]:
@@ -50,6 +48,11 @@ def after(count: Array, x: Array | None) -> Array:
         return count
     first = (0,) * x.ndim
     return on_cpu(lambda n: jnp.where(n > _LEAST, n, x[first].astype(n.dtype)), lambda n: n, count)
+
+
+def once_read(x: Array, source: Array, count: Array) -> Array:
+    """`x`, made to depend on `source`. XLA then reads that before `x` overwrites anything."""
+    return on_cpu(lambda x: jnp.where(count > _LEAST, x, source), lambda x: x, x)
 
 
 def computed_again(update: Array, g: Array, passed: Sequence[Any], ctx: Any, count: Array) -> Array:

@@ -1,7 +1,6 @@
 """Continuing a run with another optimizer's state. Values are matched by field name and leaf."""
 
 import collections
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from adamfn.rules.arithmetic import abs_sq
 from adamfn.rules.pipeline import SCHEDULED
 from adamfn.transform.optimizer import Update
 from adamfn.trees.leaves import aval, flatten
-from adamfn.trees.paths import leaf_names
+from adamfn.trees.paths import by_name, leaf_names, without_boxes
 from adamfn.trees.placement import placed_like
 
 Values = dict[tuple[str, str], Any]
@@ -23,7 +22,7 @@ _ROOT = "(root)"
 _RENAMED = {"gradient_step": "count", "count_m2": "count", "exp_avg": "mu", "exp_avg_sq": "nu"}
 # A run goes on unharmed if only one side has these.
 _OPTIONAL = {"residual", "hyperparams", "total_notfinite", "notfinite_count", "last_finite"}
-_OPTIONAL |= {"skip_state", "ns_coeffs", "step_count"}
+_OPTIONAL |= {"skip_state", "ns_coeffs", "step_count", "steps"}
 _WINDOW = {"mini_step", "acc_grads"}
 
 
@@ -31,13 +30,15 @@ def from_optax(opt: Any, optax_state: Any, params: Any, *, count: int | None = N
     """The state with which `opt` continues the run that `optax_state` belongs to.
 
     Either side may be a chain, a partition or a wrapper. `optax_state` may also be adamfn's own,
-    which moves a run to another `moments` format. What does not fit raises a ValueError.
+    of this or an earlier release, which also moves a run to another `moments` format. It may be
+    the plain dicts that Orbax or `flax.serialization` restore without a target. What does not fit
+    raises a ValueError.
 
     Args:
         count: The steps taken so far. Needed only if `optax_state` does not say, or says two
             different things, and `opt` depends on it.
     """
-    weights = dict(zip(leaf_names(flatten(params)[1]), jax.tree.leaves(params), strict=True))
+    weights = by_name(params)
     values, counts = _read(optax_state, weights)
     rules = opt.update.plan.pipeline.rules if isinstance(opt.update, Update) else ()
     if count is None:
@@ -45,6 +46,7 @@ def from_optax(opt: Any, optax_state: Any, params: Any, *, count: int | None = N
     fresh = opt.init(params)
     wanted = _read(fresh, weights)[0]
     _translate(values, wanted, weights, rules, count if counts else None)
+    values = {key: count for key in wanted if key[0] == "steps"} | values
     optional = _OPTIONAL if values.get(("mini_step", _ROOT), 0) else _OPTIONAL | _WINDOW
     for name, path in sorted(wanted.keys() - values.keys()):
         if name not in optional:
@@ -59,14 +61,14 @@ def from_optax(opt: Any, optax_state: Any, params: Any, *, count: int | None = N
                 f"needs {np.shape(wanted[key])}."
             )
     # Hyperparameters that were changed by hand during the run are part of it.
-    values, index = wanted | values | {("count", _ROOT): count}, itertools.count()
+    values = wanted | values | {("count", _ROOT): count}
 
     def fill(field: str, path: str, like: Any) -> Any:
         name = _RENAMED.get(field, field)
         if not all((slot, path) in values for slot in fields.slot_names(name)):
             return like
         slots = {slot: values[slot, path] for slot in fields.slot_names(name)}
-        return placed_like(fields.encoded(name, slots, jnp.asarray(like), next(index)), like)
+        return placed_like(fields.encoded(name, slots, jnp.asarray(like)), like)
 
     return _map_fields(fill, fresh)
 
@@ -87,11 +89,39 @@ def _map_fields(fn: Callable[[str, str, Any], Any], tree: Any, field: str = "") 
     return structure.unflatten(list(map(mapped, leaf_names(structure), nodes)))
 
 
+def _entries(state: Any, weights: dict[str, Any]) -> list[tuple[str, str, Any]]:
+    """Each array of a state, with its field and its path within that."""
+    if not any(map(_is_state, jax.tree.leaves(state, is_leaf=_is_state))):
+        return [(*_split(path, weights), x) for path, x in by_name(state).items()]
+    entries: list[tuple[str, str, Any]] = []
+    _map_fields(lambda *entry: entries.append(entry), without_boxes(state))
+    return entries
+
+
+def _split(path: str, weights: dict[str, Any]) -> tuple[str, str]:
+    """A path in plain dicts, such as "0/mu/layer/bias", as a field and the weight's path."""
+    if path in weights and path != "count":
+        return "", path
+    parts = path.split("/")
+    for i, field in enumerate(parts[:-1]):
+        rest = "/".join(parts[i + 1 :])
+        if not field.isdigit():
+            # Flax saves a boxed array under "value".
+            for name in (name for name in (rest, rest.removesuffix("/value")) if name in weights):
+                return field, name
+        if field == "hyperparams":
+            return field, rest
+    return path.removesuffix("/value").split("/")[-1], _ROOT
+
+
 def _read(state: Any, weights: dict[str, Any]) -> tuple[Values, set[int]]:
     """A state's values by slot and leaf, and its step counts."""
+    entries = [(_RENAMED.get(k, k), path, x) for k, path, x in _entries(state, weights)]
+    by_leaf: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for field, path, array in entries:
+        by_leaf[path][field] = array
     found = collections.defaultdict(list)
-
-    def collect(field: str, path: str, array: Any) -> None:
+    for field, path, array in entries:
         if not field:
             raise ValueError(f"Expected an optimizer's state, got a bare array at {path}.")
         weight = aval(weights.get(path))
@@ -100,15 +130,14 @@ def _read(state: Any, weights: dict[str, Any]) -> tuple[Values, set[int]]:
         is_placeholder = field in ("v_row", "v_col", "v") and np.shape(array) == (1,)
         is_placeholder &= field != "v" or np.shape(weights.get(path, 0)) != (1,)
         if not is_frozen and not is_placeholder:
-            for name, value in fields.decoded(_RENAMED.get(field, field), array).items():
+            for name, value in fields.decoded(field, by_leaf[path] | {field: array}).items():
                 found[name, path].append(value)
-
-    _map_fields(collect, state)
     counts = set(map(int, found.pop(("count", _ROOT), [])))
     for key, arrays in found.items():
         if len(arrays) > 1 and key[0] not in _OPTIONAL:
             raise ValueError(f"{_spelled(*key)} occurs twice in one state, so it is ambiguous.")
-    return {key: arrays[0] for key, arrays in found.items()}, counts
+    # Of several residuals for one weight, the last link's is the one in use.
+    return {key: xs[-1 if key[0] == "residual" else 0] for key, xs in found.items()}, counts
 
 
 def _count(counts: set[int], opt: Any, rules: Any) -> int:
@@ -125,6 +154,10 @@ def _translate(
     values: Values, wanted: Values, weights: dict[str, Any], rules: Any, count: int | None
 ) -> None:
     """Rewrite the slots that adamfn keeps in another form than optax."""
+    # Format 1 keeps one product of NAdam's momenta for all leaves.
+    product = values.pop(("mu_product", _ROOT), None)
+    if product is not None:
+        values |= {key: product for key in wanted if key[0] == "mu_product"}
     for name, path in wanted.keys() - values.keys():
         if name == "eval_offset" and ("z", path) in values:
             b1, z = values["b1", _ROOT], values.pop(("z", path))

@@ -13,17 +13,20 @@ def slot_names(field: str) -> tuple[str, ...]:
     return store_named(field).slots
 
 
-def decoded(field: str, array: Any) -> Values:
-    """The slots that one leaf of a field holds."""
+def decoded(field: str, arrays: dict[str, Any]) -> Values:
+    """The slots that one leaf of a field holds. `arrays` has that leaf of each field."""
     store = store_named(field)
-    return store.decode({field: jnp.asarray(array)}) if store.packed else {field: array}
+    if not store.packed:
+        return {field: arrays[field]}
+    if field != store.field:
+        return {}
+    return store.decode({name: jnp.asarray(arrays[name]) for name in store.fields})
 
 
-def encoded(field: str, values: Values, like: Array, index: int) -> Array:
-    """One leaf of a field, with the dtype of `like`. `index` picks the rounding noise."""
+def encoded(field: str, values: Values, like: Array) -> Array:
+    """One leaf of a field, with the dtype of `like`."""
     store = store_named(field)
     if not store.packed:
         return jnp.array(values[field], like.dtype)
     arrays = {name: jnp.asarray(x) for name, x in values.items()}
-    noise = Noise.draw(Seed.at(-index), jnp.zeros(like.shape))
-    return store.encode(arrays, noise.streams())[field]
+    return store.encode(arrays, Noise.draw(Seed.at(0), arrays[store.slots[0]]).streams())[field]

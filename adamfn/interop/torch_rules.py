@@ -1,8 +1,6 @@
 """Where torch.optim's equations differ from optax's."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,9 +9,9 @@ from adamfn.optimizers.adam import Adam
 from adamfn.optimizers.amsgrad import AMSGrad
 from adamfn.optimizers.radam import RAdam
 from adamfn.optimizers.sgd import Trace
-from adamfn.rules.arithmetic import floored
-from adamfn.rules.pipeline import value_at
-from adamfn.rules.rule import Context, Scalar, Values
+from adamfn.rules.arithmetic import floored, weight_of
+from adamfn.rules.rule import Context, Rule, Scalar, Values
+from adamfn.rules.slot import Slot
 
 
 class DampedTrace(Trace):
@@ -36,7 +34,7 @@ class TorchRAdam(RAdam):
     """eps is added before the bias correction."""
 
     def denominator(self, nu: Array, t: Array) -> Array:
-        return (jnp.sqrt(floored(nu)) + self.eps) / jnp.sqrt(1 - self.b2**t)
+        return (jnp.sqrt(floored(nu)) + self.eps) / jnp.sqrt(weight_of(self.b2, t))
 
 
 class ScheduledNAdam(Adam):
@@ -47,25 +45,23 @@ class ScheduledNAdam(Adam):
     def momentum(self, t: Array) -> Array:
         return self.b1 * (1 - 0.5 * 0.96 ** (t * self.momentum_decay))
 
-    def shared(self) -> Mapping[str, Scalar]:
-        return {"mu_product": 1.0}
+    def slots(self) -> Sequence[Slot]:
+        return *super().slots(), Slot("mu_product", signed=False, initial=1.0, shape=lambda _: ())
 
-    def conclude(self, sums: Values, ctx: Context) -> Values:
-        return {"mu_product": ctx.shared["mu_product"] * self.momentum(ctx.t)}
+    def advance(self, g: Array, old: Values, ctx: Context) -> Values:
+        product = old["mu_product"] * self.momentum(ctx.t)
+        return {**super().advance(g, old, ctx), "mu_product": product}
 
     def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
-        now, then = self.momentum(ctx.t), self.momentum(ctx.t + 1)
-        product = ctx.shared["mu_product"] * now
+        now, then, product = self.momentum(ctx.t), self.momentum(ctx.t + 1), new["mu_product"]
         blend = then / (1 - product * then) * new["mu"] + (1 - now) / (1 - product) * g
         return blend / self.denominator(new["nu"], ctx.t)
 
 
-@dataclasses.dataclass(frozen=True)
-class InverseTime:
-    """Adagrad's `lr_decay`, as a schedule that compares by value."""
+class InverseTime(Rule):
+    """Adagrad's `lr_decay`."""
 
-    rate: Any
     decay: Scalar
 
-    def __call__(self, count: Array) -> Array:
-        return value_at(self.rate, count) / (1 + count.astype(float) * self.decay)
+    def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
+        return g * (1 / (1 + (ctx.t - 1) * self.decay))

@@ -22,7 +22,7 @@ class Lion(Rule):
     mu_dtype: Any = None
 
     def slots(self) -> Sequence[Slot]:
-        # Alone in 8 bits a mean is a power of two, and its noise would flip signs.
+        # In 8 bits, rounding noise would decide the signs of a row's small means.
         return [Slot("mu", min_bits=16, dtype=self.mu_dtype)]
 
     def advance(self, g: Array, old: Values, ctx: Context) -> Values:

@@ -6,7 +6,16 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.rules.arithmetic import abs_sq, ema, floored, saturate, squarable, total
+from adamfn.rules.arithmetic import (
+    abs_sq,
+    debias,
+    ema,
+    floored,
+    saturate,
+    squarable,
+    total,
+    weight_of,
+)
 from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values
 from adamfn.rules.slot import Slot
 from adamfn.transform.arguments import Beta, Betas, NonNegative, Positive, Scheduled
@@ -42,7 +51,7 @@ class Prodigy(Rule):
 
     def scale(self, ctx: Context) -> Array:
         """d, with Adam's bias correction."""
-        return ctx.shared["estim_lr"] * jnp.sqrt(1 - self.b2**ctx.t) / (1 - self.b1**ctx.t)
+        return debias(ctx.shared["estim_lr"] * jnp.sqrt(weight_of(self.b2, ctx.t)), self.b1, ctx.t)
 
     def weight(self, ctx: Context, safeguarded: bool = False) -> Array:
         """This step's weight in the estimate's sums."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from adamfn.optimizers.adam import Adam
+from adamfn.rules.arithmetic import weight_of
 from adamfn.rules.rule import Context, Scalar, Values
 from adamfn.transform.arguments import Beta, NonNegative, Range, Scheduled
 from adamfn.transform.optimizer import Optimizer, build
@@ -20,7 +21,7 @@ class RAdam(Adam):
 
     def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
         limit, decayed = 2 / (1 - self.b2) - 1, self.b2**ctx.t
-        rho = limit - 2 * ctx.t * decayed / (1 - decayed)
+        rho = limit - 2 * ctx.t * decayed / weight_of(self.b2, ctx.t)
         trusted = rho >= self.threshold
         variance = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
         r = jnp.sqrt(jnp.where(trusted, variance, 1))

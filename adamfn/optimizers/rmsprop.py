@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from adamfn.optimizers.sgd import Trace
-from adamfn.rules.arithmetic import abs_sq, debias, ema, floored, saturate
+from adamfn.rules.arithmetic import abs_sq, debias, ema, floored, saturate, weight_of
 from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values, WeightDecay
 from adamfn.rules.slot import Slot
 from adamfn.transform.arguments import Beta, Momentum, NonNegative, Scheduled
@@ -59,7 +59,7 @@ class CenteredRMSProp(RMSProp):
         d = self.decay
         mu = saturate(ema(old["mu"], g, d))
         # The total weight of the values seen, before and after this one.
-        before, after = (1 - d ** (ctx.t - 1), 1 - d**ctx.t) if self.bias_correction else (1, 1)
+        before, after = (weight_of(d, t) if self.bias_correction else 1 for t in (ctx.t - 1, ctx.t))
         past = jnp.asarray(d * before / after, ctx.t.dtype)
         spread = abs_sq(g - mu * (1 / after)) * ((past > 0) / jnp.where(past > 0, past, 1))
         return {"mu": mu, "variance": saturate(ema(old["variance"], spread, d))}

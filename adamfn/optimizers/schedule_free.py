@@ -29,6 +29,9 @@ class ScheduleFree(Rule):
     rate: Any
     dtype: Any
 
+    # x must approach z at every step, also in rows that have no gradient.
+    lazy = False
+
     def slots(self) -> Sequence[Slot]:
         return [Slot("eval_offset", min_bits=32, dtype=self.dtype)]
 

@@ -1,5 +1,7 @@
 """The arithmetic that rules share."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -8,17 +10,39 @@ from adamfn.rules.rule import Scalar
 from adamfn.storage.floats import abs_sq, by_parts, clamp, largest, largest_squarable
 from adamfn.trees.placement import across_devices
 
-__all__ = ["abs_sq", "debias", "ema", "floored", "norm", "saturate", "squarable", "total"]
+__all__ = [
+    "abs_sq",
+    "debias",
+    "ema",
+    "floored",
+    "norm",
+    "saturate",
+    "squarable",
+    "total",
+    "weight_of",
+]
 
 
 def ema(average: Array, x: Array, decay: Scalar) -> Array:
     """One step of an exponential moving average."""
+    if isinstance(decay, float) and decay > 0.999:
+        # In float32 such a decay and its complement would no longer add up to 1.
+        return average + (1 - decay) * (x - average)
     return decay * average + (1 - decay) * x
+
+
+def weight_of(decay: Scalar, t: Array) -> Array:
+    """1 - decay**t, the weight of `t` values in an average, with all its digits near decay = 1."""
+    if isinstance(decay, Array):
+        is_near = decay > 0.5
+        near = -jnp.expm1(t * jnp.log(jnp.where(is_near, decay, 1)))
+        return jnp.where(is_near, near, 1 - decay**t)
+    return -jnp.expm1(t * math.log(decay)) if decay > 0.5 else 1 - decay**t
 
 
 def debias(average: Array, decay: Scalar, t: Array) -> Array:
     """Undo the pull toward zero of an average that has seen `t` values."""
-    return average * (1 / (1 - decay**t))
+    return average * (1 / weight_of(decay, t))
 
 
 def saturate(x: Array, limit: float | None = None) -> Array:

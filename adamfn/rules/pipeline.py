@@ -6,12 +6,10 @@ import operator
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
 from adamfn.rules.rule import Rule, Scalar, Schedule
 from adamfn.rules.slot import Moments, stores
-from adamfn.storage.floats import is_half
 from adamfn.storage.moments import Store
 from adamfn.storage.weights import Rounding
 from adamfn.trees.leaves import Aval
@@ -51,13 +49,10 @@ class Pipeline:
         return [store for _, kept in self.stages for store in kept]
 
     def layout(self, weight: Aval) -> dict[str, Aval]:
-        """The arrays that it keeps for one weight, by field."""
+        """The arrays that hold its slots for one weight, by field."""
         if weight.dtype.itemsize < 2:
             raise ValueError(f"{weight.dtype} weights cannot be trained; use bfloat16 or wider")
-        arrays = {k: x for store in self.stores for k, x in store.layout(weight).items()}
-        if self.rounding == "compensated" and is_half(weight.dtype):
-            arrays["residual"] = Aval(weight.shape, np.dtype("int16"))
-        return arrays
+        return {k: x for store in self.stores for k, x in store.layout(weight).items()}
 
     def at(self, count: Array) -> "Pipeline":
         """The pipeline for the step after `count`, with its schedules evaluated."""

@@ -48,10 +48,12 @@ class Rule:
         elementwise: Whether each element's result depends on that element alone.
         squares: Whether the rule squares `g`, which the step then keeps from overflowing.
         needs_whole_leaf: Whether a device's part of a leaf is not enough, even with `total`.
+        lazy: Whether it stays right when a row sits out the steps that have no gradient for it.
         needs_params: Whether the rule reads `Context.param`.
     """
 
     elementwise: ClassVar[bool] = True
+    lazy: ClassVar[bool] = True
     squares: ClassVar[bool] = False
     needs_whole_leaf: ClassVar[bool] = False
     needs_params: ClassVar[bool] = False

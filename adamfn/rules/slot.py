@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from adamfn.storage.moments import Lone, Pair, Plain, Store
+from adamfn.storage.moments import Lone, Pair, Plain, Scaled, Store
 from adamfn.trees.leaves import DType, Shape
 
 Moments = Literal["full", "16bit", "8bit"]
@@ -42,10 +42,13 @@ def stores(slots: Sequence[Slot], moments: Moments) -> list[Store]:
     def width(slot: Slot) -> int:
         return 32 if slot.shape else max(slot.min_bits, _BITS[moments])
 
-    def alone(slot: Slot) -> Store:
+    def alone(slot: Slot) -> list[Store]:
         if width(slot) == 32:
-            return Plain(slot.name, slot.signed, slot.dtype, slot.shape)
-        return Lone(slot.name, slot.signed, width(slot))
+            return [Plain(slot.name, slot.signed, slot.dtype, slot.shape)]
+        if width(slot) == 8 and slot.signed:
+            # Without a scale, 8 bits hold a mere power of two. Vectors have no rows to scale.
+            return [Scaled(slot.name), Lone(slot.name, True, 16, unless_scaled=True)]
+        return [Lone(slot.name, slot.signed, width(slot))]
 
     left = {slot.name: slot for slot in slots}
     pairs: list[Store] = []
@@ -57,4 +60,4 @@ def stores(slots: Sequence[Slot], moments: Moments) -> list[Store]:
             )
         if slot.over and width(slot) == width(left[slot.over]) < 32:
             pairs.append(Pair(left.pop(slot.name).name, left.pop(slot.over).name, width(slot)))
-    return pairs + [alone(slot) for slot in left.values()]
+    return pairs + [store for slot in left.values() for store in alone(slot)]

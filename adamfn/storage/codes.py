@@ -60,22 +60,19 @@ def decode_signed16(code: Array) -> Array:
     return from_bits(code << 16)
 
 
-# Adding a floor before rounding, and taking it off again, gives a code for exact zero.
-_FLOOR = 2.0**-63
-_FLOOR_EXPONENT = 127 - 63
-
-
-def encode_signed8(x: Array, noise: Noise) -> Array:
-    """A sign and a power of two between 2**-63 and 2**63. Magnitude 127 is NaN."""
-    bits = _bits(jnp.abs(x) + _FLOOR) - (_FLOOR_EXPONENT << MANTISSA)
-    code = jnp.minimum(bits + (noise.words >> 32 - MANTISSA) >> MANTISSA, 126)
-    return _bits(x) >> 31 << 7 | jnp.where(x == x, code, 127)
-
-
 def decode_signed8(code: Array) -> Array:
+    """A sign and a power of two, less 2**-63. Only states of format 1 hold this code."""
     power = code & 127
-    size = from_bits(power + _FLOOR_EXPONENT << MANTISSA) - _FLOOR
+    size = from_bits(power + 127 - 63 << MANTISSA) - 2.0**-63
     return jnp.where(power == 127, jnp.nan, from_bits(_bits(size) | code >> 7 << 31))
+
+
+def encode_scaled8(x: Array, axes: tuple[int, ...], noise: Noise) -> tuple[Array, Array]:
+    """Whole numbers up to 127 in size, and what 1 is worth along `axes`. NaN takes the scale."""
+    # The bounds keep the scale's inverse, and 127 times the scale, finite.
+    scale = jnp.clip(jnp.max(jnp.abs(x), axes, keepdims=True) / 127, 2.0**-120, 2.0**121)
+    code = jnp.floor(x * (1 / scale) + noise.bits(16).astype(jnp.float32) * 2.0**-16)
+    return jnp.clip(code, -127, 127).astype(jnp.int8), scale
 
 
 def encode_pair16(first: Array, second: Array, noise: Noise, more: Noise) -> Array:

@@ -6,6 +6,7 @@ checkpoint of another format fail.
 
 import abc
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn
@@ -45,7 +46,16 @@ class Store(abc.ABC):
     @property
     @abc.abstractmethod
     def field(self) -> str:
-        """The name of its array in the state."""
+        """The name of its main array in the state."""
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.field,)
+
+    @property
+    def reshaped(self) -> tuple[str, ...]:
+        """The fields whose arrays do not have their weight's shape."""
+        return ()
 
     @abc.abstractmethod
     def layout(self, weight: Aval) -> dict[str, Aval]:
@@ -82,6 +92,10 @@ class Plain(Store):
     @property
     def field(self) -> str:
         return self.name
+
+    @property
+    def reshaped(self) -> tuple[str, ...]:
+        return self.fields if self.shape else ()
 
     def _dtype(self, arithmetic: DType) -> DType:
         if not self.signed:
@@ -122,7 +136,7 @@ class Pair(Store):
         return f"{self.first}_{self.second}_{self.bits}bit"
 
     def layout(self, weight: Aval) -> dict[str, Aval]:
-        return {self.field: _words(weight, 2 * self.bits)}
+        return {self.field: _words(weight, f"uint{2 * self.bits}")}
 
     def encode(self, values: Values, noise: Iterator[Noise]) -> dict[str, Array]:
         first, second = (_to_round(values[name]) for name in self.slots)
@@ -137,11 +151,12 @@ class Pair(Store):
 
 @dataclasses.dataclass(frozen=True)
 class Lone(Store):
-    """One slot in a word of its own."""
+    """One slot in a word of its own. With `unless_scaled`, only where `Scaled` keeps nothing."""
 
     name: str
     signed: bool
     bits: int
+    unless_scaled: bool = False
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -152,14 +167,13 @@ class Lone(Store):
         return f"{self.name}_{'signed' if self.signed else 'unsigned'}_{self.bits}bit"
 
     def layout(self, weight: Aval) -> dict[str, Aval]:
-        return {self.field: _words(weight, self.bits)}
+        is_kept = not (self.unless_scaled and _row_axes(weight.shape))
+        return {self.field: _words(weight, f"uint{self.bits}")} if is_kept else {}
 
     def encode(self, values: Values, noise: Iterator[Noise]) -> dict[str, Array]:
         x = _to_round(values[self.name])
         if self.signed:
-            word = (codes.encode_signed8 if self.bits == 8 else codes.encode_signed16)(
-                x, next(noise)
-            )
+            word = codes.encode_signed16(x, next(noise))
         else:
             word = codes.encode_unsigned(x, self.bits, next(noise))
         return {self.field: word.astype(f"uint{self.bits}")}
@@ -173,8 +187,58 @@ class Lone(Store):
         }
 
 
+@dataclasses.dataclass(frozen=True)
+class Scaled(Store):
+    """A signed slot in one byte, on a linear grid with a scale for each row."""
+
+    name: str
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    @property
+    def field(self) -> str:
+        return f"{self.name}_scaled_8bit"
+
+    @property
+    def reshaped(self) -> tuple[str, ...]:
+        return (f"{self.name}_row_scale",)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self.field, *self.reshaped
+
+    def layout(self, weight: Aval) -> dict[str, Aval]:
+        if not (axes := _row_axes(weight.shape)):
+            return {}
+        rows = weight.shape[: axes[0]] + (1,) * len(axes)
+        kinds = _words(weight, "int8"), Aval(rows, np.dtype("float32"))
+        return dict(zip(self.fields, kinds, strict=True))
+
+    def encode(self, values: Values, noise: Iterator[Noise]) -> dict[str, Array]:
+        x = _to_round(values[self.name])
+        arrays = codes.encode_scaled8(x, _row_axes(x.shape), next(noise))
+        return dict(zip(self.fields, arrays, strict=True))
+
+    def decode(self, arrays: Values) -> dict[str, Array]:
+        code, scale = (arrays[field] for field in self.fields)
+        return {self.name: code.astype(jnp.float32) * scale}
+
+
+def _row_axes(shape: Shape) -> tuple[int, ...]:
+    """The fewest last axes that hold 32 elements; none if that takes the first axis too.
+
+    So a scale never spans a table's rows, and costs at most an eighth of a byte an element.
+    """
+    starts = [i for i in range(1, len(shape)) if math.prod(shape[i:]) >= 32]
+    return tuple(range(starts[-1], len(shape))) if starts else ()
+
+
 def store_named(field: str) -> Store:
     """The store whose array a state's field holds."""
+    if match := re.fullmatch(r"(.+)_(scaled_8bit|row_scale)", field):
+        return Scaled(match[1])
     match = re.fullmatch(r"(.+)_([^_]+)_(8|16)bit", field)
     if not match:
         return Plain(field)
@@ -184,10 +248,10 @@ def store_named(field: str) -> Store:
     return Pair(first, second, int(bits))
 
 
-def _words(weight: Aval, bits: int) -> Aval:
+def _words(weight: Aval, dtype: str) -> Aval:
     if is_complex(weight.dtype):
         raise ValueError('complex weights need moments="full"')
-    return Aval(weight.shape, np.dtype(f"uint{bits}"))
+    return Aval(weight.shape, np.dtype(dtype))
 
 
 @jax.custom_jvp

@@ -40,8 +40,10 @@ class Seed(NamedTuple):
     slope: Array
 
     @classmethod
-    def at(cls, count: Array | int) -> "Seed":
-        offset = _scramble(jnp.asarray(count).astype(jnp.uint32) + _GOLDEN)
+    def at(cls, count: Array | int, part: Array | int = 0) -> "Seed":
+        """`part` tells apart the calls within one step."""
+        count, part = (jnp.asarray(x).astype(jnp.uint32) for x in (count, part))
+        offset = _scramble(count + (part + 1) * _GOLDEN)
         return cls(offset, _scramble(offset) | 1)
 
     @property

@@ -17,6 +17,7 @@ from adamfn.training.loop import Carry, Inputs, Task, compiled
 from adamfn.training.result import Params, Reason, Result, StoppedEarly
 from adamfn.training.run import Run
 from adamfn.transform.arguments import Count, NonNegative, checked
+from adamfn.transform.averages import eval_params
 from adamfn.transform.optimizer import without_rate
 
 # Ctrl-C and the progress bar wait for the chunk to end.
@@ -93,6 +94,8 @@ def minimize(
         steps = epochs * source.steps_an_epoch
 
     weights, rest = model.split(start.training_params)
+    # If the state's average cannot be read, say so now rather than after the run.
+    eval_params(start.state, weights)
     opt, rate = without_rate(opt)
     task = Task(loss, opt, lookups, maximize, has_aux, with_key, trajectory, source.last_batch)
     key = jax.random.wrap_key_data(jnp.asarray(start.key), impl="threefry2x32")

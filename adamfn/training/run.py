@@ -12,7 +12,7 @@ import numpy as np
 from adamfn.training.batches import Chunk
 from adamfn.training.loop import CONVERGED, NONFINITE, Carry, Inputs, Outcome, Task, compiled
 from adamfn.training.result import Reason, Result
-from adamfn.transform.describe import eval_params
+from adamfn.transform.averages import eval_params
 
 
 class Launch(NamedTuple):

@@ -81,6 +81,11 @@ def checked(name: str, value: Any, hint: Any) -> Any:
         value = value.value
     if callable(value) and Schedule in typing.get_args(kinds[0]):
         return value
+    if hint == Scheduled and isinstance(value, np.ndarray | jax.Array) and value.ndim:
+        if value.size and not isinstance(value, jax.core.Tracer):
+            for extreme in (np.min, np.max):
+                _number(name, extreme(np.asarray(value, float)), kinds[1])
+        return jnp.asarray(value)
     return _number(name, value, kinds[1])
 
 

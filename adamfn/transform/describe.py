@@ -8,35 +8,31 @@ import jax.numpy as jnp
 
 from adamfn.rules.pipeline import Pipeline, value_at
 from adamfn.rules.rule import Rate, WeightDecay
-from adamfn.storage.floats import is_half, widened
-from adamfn.transform.optimizer import plan_of
+from adamfn.storage.floats import is_half
+from adamfn.transform.optimizer import Update
 from adamfn.transform.plan import Plan
-from adamfn.transform.state import find_state, nodes_with
-from adamfn.trees.leaves import aval, flatten
-from adamfn.trees.paths import leaf_names
+from adamfn.transform.state import own_states
+from adamfn.trees.leaves import aval
+from adamfn.trees.paths import leaf_names, without_boxes
+
+
+def _plan_of(opt: Any, caller: str) -> Plan:
+    if not isinstance(getattr(opt, "update", None), Update):
+        raise TypeError(
+            f"{caller} takes an optimizer made by adamfn, not a chain or wrapper around one."
+        )
+    return opt.update.plan
 
 
 def learning_rate(opt: Any, state: Any) -> jax.Array:
     """The rate that `opt`'s next step will use. `state` may be that of a chain around `opt`."""
-    plan = plan_of(opt, "learning_rate")
+    plan = _plan_of(opt, "learning_rate")
     if plan.pipeline.rate is None:
         raise ValueError("This transform has no learning rate.")
-    return jnp.asarray(value_at(plan.pipeline.rate, find_state(state, plan.fields).count))
-
-
-def eval_params(state: Any, params: Any) -> Any:
-    """The weights to evaluate: a schedule-free optimizer's average, and otherwise `params`.
-
-    `state` may be that of any chain or wrapper around the optimizer.
-    """
-    leaves, structure = flatten(params)
-    for node in nodes_with(state, "eval_offset"):
-        for i, entry in enumerate(structure.flatten_up_to(node.eval_offset)):
-            # Frozen leaves, and those of another optimizer in a partition, have no array.
-            for offset in jax.tree.leaves(entry):
-                weight = jnp.asarray(leaves[i])
-                leaves[i] = (weight.astype(widened(weight.dtype)) + offset).astype(weight.dtype)
-    return structure.unflatten(leaves)
+    found = [node for node in own_states(state) if node._fields == plan.fields]
+    if len(found) != 1:
+        raise ValueError(f"Expected one state with the fields {plan.fields}, found {len(found)}.")
+    return jnp.asarray(value_at(plan.pipeline.rate, without_boxes(found[0].count)))
 
 
 class Row(NamedTuple):
@@ -65,7 +61,7 @@ def describe(opt: Any, params: Any) -> Table:
 
     It allocates nothing, and `params` may be the result of `jax.eval_shape`.
     """
-    plan = plan_of(opt, "describe")
+    plan = _plan_of(opt, "describe")
     leaves, structure = jax.tree.flatten(params)
     pipelines, choices = plan.assign(params)
     entries = zip((pipelines[i] for i in choices), leaf_names(structure), leaves, strict=True)

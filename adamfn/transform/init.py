@@ -1,6 +1,5 @@
 """`init`: the state before the first step."""
 
-import functools
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from adamfn.transform.state import State, make_state
 from adamfn.trees.leaves import Aval, aval, flatten
 from adamfn.trees.paths import leaf_names
 from adamfn.trees.placement import mesh_of, placed_like
+from adamfn.update.compiled import jit_for_pipelines
 
 
 def init(plan: Plan, params: Any) -> State:
@@ -32,7 +32,7 @@ def init(plan: Plan, params: Any) -> State:
         weight = jnp.zeros(*kind) if isinstance(param, jax.ShapeDtypeStruct) else param
         try:
             if layout := tuple(plan.layout(pipeline, kind).items()):
-                stored[i] = _arrays(pipeline, weight, layout, plan.shard_state)
+                stored[i] = _compiled(pipeline)(pipeline, weight, layout, plan.shard_state)
         except ValueError as error:
             raise ValueError(f"At {leaf_names(structure)[i]}: {error}.") from None
         widest = max(widest, real_dtype(kind.dtype), key=lambda dtype: dtype.itemsize)
@@ -50,8 +50,6 @@ def init(plan: Plan, params: Any) -> State:
     return make_state(scalars | trees)
 
 
-# One program, so that no array exists whole on one device before it is sharded.
-@functools.partial(jax.jit, static_argnames=("layout", "axis"))
 def _arrays(
     pipeline: Pipeline,
     weight: Array,
@@ -73,3 +71,7 @@ def _arrays(
         values = {name: first_value(slots[name]) for name in store.slots}
         arrays |= {k: x.astype(arrays[k].dtype) for k, x in store.encode(values, noise).items()}
     return {name: placed_like(x, weight, axis) for name, x in arrays.items()}
+
+
+# One program, so that no array exists whole on one device before it is sharded.
+_compiled = jit_for_pipelines(_arrays, 2, 3)

@@ -9,8 +9,10 @@ import optax
 from adamfn.rules.pipeline import Pipeline
 from adamfn.rules.rule import Rate, Rule, Scalar, Schedule, WeightDecay
 from adamfn.transform import unpack
+from adamfn.transform.arguments import Scheduled, checked
 from adamfn.transform.init import init
-from adamfn.transform.options import DEFAULTS, is_zero
+from adamfn.transform.masters import needs_masters, on_masters
+from adamfn.transform.options import checked_options, is_zero
 from adamfn.transform.plan import Plan
 from adamfn.transform.state import State
 from adamfn.trees.masks import Mask
@@ -43,19 +45,22 @@ def build(
     rules: Sequence[Rule],
     learning_rate: Scalar | Schedule | None,
     maximize: bool = False,
+    *,
+    count_each_leaf: bool = False,
     **options: Any,
 ) -> Optimizer:
     """An optimizer that passes each leaf's gradient through `rules`.
 
     `WeightDecay` and `Rate` are appended, unless `rules` places a `Rate` itself. Without a
     learning rate the result is a bare direction: nothing is negated, or rounded into weights.
+
+    Args:
+        maximize: Negate the gradient first.
+        count_each_leaf: A leaf's `ctx.t` counts only the steps in which it had a gradient.
+        options: Any of the shared options.
     """
-    options = DEFAULTS | options
-    if learning_rate is None and options["rounding"] != DEFAULTS["rounding"]:
-        raise ValueError(
-            "Without a learning rate there is no weight to round. End the chain with "
-            f"adamfn.compensate(rounding={options['rounding']!r}) instead."
-        )
+    options = checked_options(options)
+    learning_rate = checked("learning_rate", learning_rate, Scheduled | None)
     if not any(isinstance(rule, Rate) for rule in rules):
         rules = (*rules, WeightDecay(), Rate())
     rounding = None if learning_rate is None else options["rounding"]
@@ -64,8 +69,9 @@ def build(
         tuple(rules), learning_rate, decay, l2, options["moments"], rounding, maximize
     )
     mask = None if options["mask"] is None else Mask.of(options["mask"])
-    whole_tree = ("clip_norm", "accumulate", "skip_nonfinite", "shard_state")
-    return _optimizer(Plan(pipeline, mask, **{name: options[name] for name in whole_tree}))
+    whole_tree = ("clip_norm", "accumulate", "skip_nonfinite", "shard_state", "rounding")
+    chosen = {name: options[name] for name in whole_tree}
+    return _optimizer(Plan(pipeline, mask, count_each_leaf=count_each_leaf, **chosen))
 
 
 def _optimizer(plan: Plan) -> Optimizer:
@@ -88,25 +94,25 @@ def with_rate(opt: Any, rate: Scalar | None) -> Any:
     )
 
 
-def plan_of(opt: Any, caller: str) -> Plan:
-    if not isinstance(getattr(opt, "update", None), Update):
-        raise TypeError(
-            f"{caller} takes an optimizer made by adamfn, not a chain or wrapper around one."
-        )
-    return opt.update.plan
-
-
 def step(opt: Any, grads: Any, state: S, params: Params, **extra_args: Any) -> tuple[Params, S]:
     """Update and apply in one call: returns `(params, state)`.
 
-    The result is that of `opt.update` followed by `optax.apply_updates`, for any optax transform.
-    For adamfn's own optimizers this is the fastest path.
+    `opt` is any optax transform. If it is or holds one of adamfn's, it runs in float32, and
+    bfloat16 and float16 weights are rounded once, at its end.
     """
     if params is None:
         raise ValueError("step needs params: call step(opt, grads, state, params).")
     if isinstance(opt.update, Update):
+        if opt.update.plan.pipeline.rate is None:
+            raise ValueError(
+                "This transform has no learning rate, so it gives a direction in which the loss "
+                "rises. Pass a rate (adadelta's paper has 1.0), or chain it with "
+                "optax.scale_by_learning_rate."
+            )
         return unpack.run(opt.update.plan, grads, state, params, apply=True)
     if isinstance(opt, optax.GradientTransformation):
         opt = optax.with_extra_args_support(opt)
+    if needs_masters(state, params):
+        return on_masters(opt, grads, state, params, True, **extra_args)
     updates, state = opt.update(grads, state, params, **extra_args)
     return optax.apply_updates(params, updates), state

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
 from adamfn.rules.slot import Moments
@@ -48,6 +48,16 @@ DEFAULTS: dict[str, Any] = {
     "rounding": "compensated",
     "shard_state": None,
 }
+
+
+_HINTS = typing.get_type_hints(Options, include_extras=True)
+
+
+def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Every shared option, with its given value in canonical form or else its default."""
+    for name in options.keys() - DEFAULTS.keys():
+        raise TypeError(f"There is no option {name!r}. The options are {', '.join(DEFAULTS)}.")
+    return DEFAULTS | {name: checked(name, x, _HINTS[name]) for name, x in options.items()}
 
 
 def is_zero(x: Any) -> bool:
@@ -107,9 +117,8 @@ T = TypeVar("T")
 def factory(fn: Callable[P, T]) -> Callable[P, T]:
     """Spell out `**options` in a factory's signature and docs, and check every argument."""
     *own, _ = inspect.signature(fn).parameters.values()
-    hints = typing.get_type_hints(Options, include_extras=True)
     shared = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=x, annotation=hints[name])
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=x, annotation=_HINTS[name])
         for name, x in DEFAULTS.items()
         if name not in {parameter.name for parameter in own}
     ]

@@ -5,19 +5,28 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 
 from adamfn.rules.pipeline import Pipeline
 from adamfn.rules.rule import Rule, Scalar
-from adamfn.storage.floats import widened
-from adamfn.storage.moments import Plain, Store
+from adamfn.storage.floats import is_half
+from adamfn.storage.moments import Store
+from adamfn.storage.weights import Rounding
 from adamfn.trees.leaves import Aval, identity
 from adamfn.trees.masks import Mask
 from adamfn.trees.paths import trainable_leaves, unboxed
+from adamfn.update import accumulate
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
-    """A pipeline for the leaves, and the options that act on the whole tree."""
+    """A pipeline for the leaves, and the options that act on the whole tree.
+
+    Attributes:
+        rounding: As the user chose it. A bare direction rounds nothing itself, but keeps the
+            residuals with which `step` rounds at the end of its chain.
+        count_each_leaf: Whether a leaf counts only the steps in which it had a gradient.
+    """
 
     pipeline: Pipeline
     mask: Mask | None
@@ -25,6 +34,8 @@ class Plan:
     accumulate: int | jax.Array | None
     skip_nonfinite: bool
     shard_state: str | None
+    rounding: Rounding
+    count_each_leaf: bool
 
     def __post_init__(self) -> None:
         # Choosing the formats refuses a clash of options now, not at `init`.
@@ -69,9 +80,11 @@ class Plan:
     @functools.cached_property
     def trees(self) -> tuple[str, ...]:
         """The state's fields that mirror the parameters."""
-        names = list(dict.fromkeys(store.field for store in self._stores))
-        names += ["residual"] * (self.pipeline.rounding == "compensated")
-        names += ["acc_grads"] * (self.accumulate is not None)
+        names = list(dict.fromkeys(field for store in self._stores for field in store.fields))
+        names += ["steps"] * self.count_each_leaf
+        names += ["residual"] * (self.rounding == "compensated")
+        if self.accumulate is not None:
+            names.append(accumulate.store_for(self.pipeline.moments).field)
         return tuple(names)
 
     @property
@@ -85,8 +98,12 @@ class Plan:
     def layout(self, pipeline: Pipeline, param: Aval) -> dict[str, Aval]:
         """The arrays that the state holds for one trainable leaf that takes `pipeline`."""
         arrays = pipeline.layout(param)
+        if self.count_each_leaf:
+            arrays["steps"] = Aval((), np.dtype("int32"))
+        if self.rounding == "compensated" and is_half(param.dtype):
+            arrays["residual"] = Aval(param.shape, np.dtype("int16"))
         if self.accumulate is not None:
-            arrays["acc_grads"] = Aval(param.shape, widened(param.dtype))
+            arrays |= accumulate.store_for(pipeline.moments).layout(param)
         return arrays
 
     @property
@@ -96,7 +113,7 @@ class Plan:
 
     @functools.cached_property
     def _reshaped(self) -> set[str]:
-        return {store.field for store in self._stores if isinstance(store, Plain) and store.shape}
+        return {"steps", *(field for store in self._stores for field in store.reshaped)}
 
     @property
     def _key(self) -> Any:

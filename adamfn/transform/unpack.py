@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from adamfn.transform.plan import Plan
-from adamfn.transform.state import State, has_fields
+from adamfn.transform.state import State
 from adamfn.trees.leaves import aval, flatten
 from adamfn.trees.paths import align, leaf_names
 from adamfn.trees.placement import on_device
@@ -18,25 +18,27 @@ from adamfn.update.step import Inputs, Setup, take_step
 
 def run(plan: Plan, grads: Any, state: State, params: Any, apply: bool) -> tuple[Any, State]:
     """The updates, or with `apply` the new parameters, and the new state."""
-    if not has_fields(state, plan.fields):
+    if getattr(state, "_fields", None) != plan.fields:
         raise ValueError(
             f"Expected a state with the fields {plan.fields}, got "
             f"{getattr(state, '_fields', type(state).__name__)}. The order of arguments is "
-            "(grads, state, params), and the state must come from this optimizer's init."
+            "(grads, state, params), and the state must come from this optimizer's init. "
+            "adamfn.from_optax converts a state of other options or of an earlier release."
         )
+    # A bare direction's residuals are only there for `step` to use at the end of a chain.
+    fields = [name for name in plan.trees if name != "residual" or plan.pipeline.rounding]
     gradients, structure = flatten(grads, is_leaf=lambda x: x is None or isinstance(x, Rows))
     n = len(gradients)
-    if params is None and any(g is not None for g in gradients):
-        residuals = jax.tree.leaves(getattr(state, "residual", None))
+    if params is None and (plan.accumulate is not None or any(g is not None for g in gradients)):
+        residuals = jax.tree.leaves(state.residual) if "residual" in fields else []
         validate.check_without_params(plan.pipeline, bool(residuals))
     weights = [None] * n if params is None else align(structure, params, "the parameters'")
-    forms = {name: plan.structure(name, structure) for name in plan.trees}
+    forms = {name: plan.structure(name, structure) for name in fields}
     columns = {
         name: align(form, getattr(state, name), "the state's") for name, form in forms.items()
     }
     # Schedules run outside the step's jit, so that they behave as in optax, jitted or not.
     pipelines, numbers = plan.assign(params, on_device(state.count))
-    validate.check_schedules(pipelines[0])
     choices = [0] * n
     if len(pipelines) > 1:
         choices = structure.flatten_up_to(flatten(params)[1].unflatten(numbers))
@@ -48,7 +50,9 @@ def run(plan: Plan, grads: Any, state: State, params: Any, apply: bool) -> tuple
         try:
             if kind := validate.trained_as(leaf, pipelines[0], params is not None):
                 validate.check_gradient(leaf, pipelines[choices[i]])
-                validate.check_state(leaf, kind, plan.layout(pipelines[choices[i]], kind))
+                validate.check_rates(pipelines[choices[i]], kind)
+                layout = plan.layout(pipelines[choices[i]], kind)
+                validate.check_state(leaf, kind, {k: x for k, x in layout.items() if k in fields})
         except ValueError as error:
             raise ValueError(f"At {leaf_names(structure)[i]}: {error}.") from None
         if kind:

@@ -43,9 +43,9 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
 
 
 def hashable(x: Any) -> Any:
-    """`x` if it has a hash, a scalar array's value, and otherwise its identity."""
-    if isinstance(x, jax.Array):
-        return id(x) if isinstance(x, jax.core.Tracer) else x.item()
+    """`x` if it has a hash, an array's values, and otherwise its identity."""
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+        return (x.shape, *np.ravel(x).tolist()) if x.ndim else x.item()
     try:
         hash(x)
     except TypeError:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from adamfn.trees.leaves import flatten
-from adamfn.trees.paths import leaf_names
+from adamfn.trees.paths import leaf_names, map_named, require_match
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Mask:
     def tree(self, params: Any) -> Any:
         """A bool for each leaf of `params`."""
         if isinstance(self.source, re.Pattern):
-            _, structure = flatten(params)
-            return structure.unflatten([bool(self.source.search(x)) for x in leaf_names(structure)])
+            require_match(self.source, params, "mask")
+            return map_named(lambda path, _: bool(self.source.search(path)), params)
         if self.structure is None:
             flags = self.source(params)
         else:

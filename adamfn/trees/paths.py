@@ -1,9 +1,12 @@
 """The names of leaves, as patterns and errors spell them."""
 
 import functools
+import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import optax
 
 from adamfn.trees.leaves import Shape, aval, flatten
 
@@ -31,6 +34,33 @@ def leaf_names(structure: Any) -> tuple[str, ...]:
     numbered = unboxed(structure).unflatten(range(structure.num_leaves))
     paths = [path for path, _ in jax.tree.leaves_with_path(numbered)]
     return tuple(jax.tree_util.keystr(x, simple=True, separator="/") or "(root)" for x in paths)
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    """The leaves of `tree` by their paths."""
+    leaves, structure = flatten(tree)
+    return dict(zip(leaf_names(structure), leaves, strict=True))
+
+
+def map_named(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """`jax.tree.map`, with each leaf's path as the first argument of `fn`."""
+    names = iter(leaf_names(flatten(tree)[1]))
+    return jax.tree.map(lambda *xs: fn(next(names), *xs), tree, *others)
+
+
+def without_boxes(tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unboxed(structure).unflatten(leaves)
+
+
+def require_match(pattern: re.Pattern[str], tree: Any, option: str) -> None:
+    """Refuse a pattern that no leaf's path has. Leaves that optax.partition hides count too."""
+    hidden = flatten(tree, lambda x: x is None or isinstance(x, optax.MaskedNode))[1]
+    if not any(map(pattern.search, names := leaf_names(hidden))):
+        shown = ", ".join(names[:8]) + ", ..." * (len(names) > 8)
+        raise ValueError(
+            f"The {option} pattern {pattern.pattern!r} matches no leaf. The paths are {shown}."
+        )
 
 
 class LeafInfo(NamedTuple):

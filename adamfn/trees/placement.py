@@ -39,11 +39,15 @@ def _split(x: Any, axis: str, mesh: Any) -> NamedSharding:
 
 @functools.partial(jax.jit, static_argnames="axis")
 def placed_like(value: Array, weight: Array, axis: str | None = None) -> Array:
-    """`value` on the weight's devices: sharded as the weight if it has its shape, and over `axis`.
+    """`value` on the weight's devices: sharded as it is on the axes they share, and over `axis`.
 
     Under jit, plain zeros would come back replicated.
     """
-    like = weight.real if value.shape == weight.shape else jnp.sum(weight.real)
+    others = [i for i, (m, n) in enumerate(zip(value.shape, weight.shape, strict=False)) if m != n]
+    if value.ndim != weight.ndim:
+        like = jnp.sum(weight.real)
+    else:
+        like = jnp.sum(weight.real, others, keepdims=True)
     value = value + jnp.where(False, like.astype(value.dtype), 0)
     if axis is None:
         return value

@@ -46,6 +46,11 @@ def dense_aval(rows: Rows, table: Aval) -> Aval:
 def row_numbers(indices: Any, height: int) -> Array:
     """Indices counted from the start, with `height` for any that is out of range."""
     indices = jnp.asarray(indices)
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TypeError(
+            f"Rows are named by integers, got {indices.dtype}. For a boolean mask, pass "
+            "jnp.flatnonzero(mask, size=most, fill_value=len(table))."
+        )
     if indices.dtype.itemsize < 4:
         indices = indices.astype(jnp.int32)
     indices = jnp.where(indices < 0, indices + height, indices)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from adamfn import cpu
@@ -24,6 +25,16 @@ class Leaf(NamedTuple):
     grad: Any
     param: Any
     state: dict[str, Array]
+
+    @property
+    def window(self) -> Array | None:
+        """The stored mean of its gradients, with `accumulate`."""
+        return next((x for name, x in self.state.items() if name.startswith("acc_grads")), None)
+
+    @property
+    def shaped_like(self) -> Any:
+        """An array with the weight's shape and layout."""
+        return next(x for x in (self.param, self.grad, self.window) if x is not None)
 
 
 class Step(NamedTuple):
@@ -59,6 +70,10 @@ def update_leaf(pipeline: Pipeline, step: Step, leaf: Leaf, dtype: DType, apply:
         return _update(pipeline, step, leaf, dtype, apply)
     indices, values = leaf.grad
     part = Leaf(values, *table.read((leaf.param, leaf.state), indices))
+    # A rate or a decay may be an array with an entry for each row.
+    pipeline = jax.tree.map(
+        lambda x: table.read(x, indices) if jnp.ndim(x) == values.ndim else x, pipeline
+    )
     new = _update(pipeline, step, part, dtype, apply, indices)
     whole = leaf.param if apply else jnp.zeros_like(leaf.param), leaf.state
     output, state = table.write(whole, indices, (new.output, new.state))
@@ -69,11 +84,14 @@ def _update(
     pipeline: Pipeline, step: Step, leaf: Leaf, dtype: DType, apply: bool, rows: Array | None = None
 ) -> Outcome:
     arithmetic = floats.widened(dtype)
+    state, number = dict(leaf.state), step.number
+    if "steps" in state:
+        number = optax.safe_increment(state["steps"])
+        state["steps"] = number if step.go is None else jnp.where(step.go, number, state["steps"])
     pipeline, t, clip, shared = jax.tree.map(
         lambda x: jnp.asarray(x).astype(floats.real_dtype(arithmetic)),
-        (pipeline, step.number, step.clip, step.shared),
+        (pipeline, number, step.clip, step.shared),
     )
-    state = dict(leaf.state)
     weight: Any = None if leaf.param is None else weights.master(leaf.param, state.get("residual"))
     ctx = Context(t, pipeline.rate, pipeline.weight_decay, weight, shared)
 
@@ -99,6 +117,7 @@ def _update(
     output = output.astype(dtype)
     if step.go is not None:
         output = jnp.where(step.go, output, leaf.param if apply else 0)
+        tallies = {name: jnp.where(step.go, x, 0) for name, x in tallies.items()}
     return Outcome(output, state, tallies)
 
 

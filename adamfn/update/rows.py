@@ -30,12 +30,18 @@ def merged(rows: Any, table: Any) -> Any:
 
 
 def read(tables: Any, indices: Array) -> Any:
-    """These rows of each table in a tree."""
-    return jax.tree.map(lambda x: x.at[indices].get(mode="clip", indices_are_sorted=True), tables)
+    """These rows of each table in a tree. A scalar holds for all rows."""
+
+    def rows(x: Array) -> Array:
+        return x.at[indices].get(mode="clip", indices_are_sorted=True) if x.ndim else x
+
+    return jax.tree.map(rows, tables)
 
 
 def write(tables: Any, indices: Array, rows: Any) -> Any:
     """Each table in a tree, with these rows replaced."""
-    return jax.tree.map(
-        lambda x, new: x.at[indices].set(new, mode="drop", indices_are_sorted=True), tables, rows
-    )
+
+    def replaced(x: Array, new: Array) -> Array:
+        return x.at[indices].set(new, mode="drop", indices_are_sorted=True) if x.ndim else new
+
+    return jax.tree.map(replaced, tables, rows)

@@ -16,6 +16,7 @@ from adamfn.storage.noise import Seed
 from adamfn.trees.leaves import DType, flatten
 from adamfn.trees.placement import keeping_places
 from adamfn.update import accumulate
+from adamfn.update.compiled import jit_for_pipelines
 from adamfn.update.leaf import Leaf, Outcome, Step, update_leaf
 from adamfn.update.norm import global_norm
 from adamfn.update.rows import merged
@@ -58,13 +59,21 @@ class NewState(NamedTuple):
     leaves: list[Arrays]
 
 
-# Compiled also when the caller does not jit, which saves a dispatch for every operation.
-@jax.jit(static_argnums=0)
 def take_step(setup: Setup, inputs: Inputs) -> tuple[list[Array], NewState]:
     """Each leaf's update or new weight, and the new state. All are placed as the old ones were."""
-    weights = [leaf.grad if leaf.param is None else leaf.param for leaf in inputs.leaves]
+    # Compiled also when the caller does not jit, which saves a dispatch for every operation.
+    return _compiled_step(inputs.pipelines)(setup, inputs)
+
+
+def _placed_step(setup: Setup, inputs: Inputs) -> tuple[list[Array], NewState]:
+    weights = [leaf.shaped_like for leaf in inputs.leaves]
     state = NewState(inputs.counters, inputs.shared, [leaf.state for leaf in inputs.leaves])
     return keeping_places(lambda x: _step(setup, x), inputs, weights, state, setup.shard_state)
+
+
+_compiled_step = jit_for_pipelines(_placed_step, 0)
+# Under a jit of its own, leaves of one shape are traced once.
+_compiled_leaf = jit_for_pipelines(update_leaf, 3, 4)
 
 
 def _step(setup: Setup, inputs: Inputs) -> tuple[list[Array], NewState]:
@@ -77,16 +86,19 @@ def _step(setup: Setup, inputs: Inputs) -> tuple[list[Array], NewState]:
 
     go = norm = None
     if "total_notfinite" in counters:
-        norm = global_norm([leaf.grad for leaf in leaves])
+        norm = global_norm([leaf.grad for leaf in leaves if leaf.grad is not None])
         go, skipped = norm.finite, counters["total_notfinite"]
         counters["total_notfinite"] = jnp.where(go, skipped, optax.safe_increment(skipped))
 
     means: list[Arrays] = [{} for _ in leaves]
     if inputs.accumulate is not None:
         seen = counters["mini_step"]
+        seed = Seed.at(number, seen + 1)
         for i, leaf in enumerate(leaves):
-            mean = accumulate.added(leaf.state.pop("acc_grads"), leaf.grad, seen, go)
-            leaves[i], means[i] = leaf._replace(grad=mean), {"acc_grads": mean}
+            store = accumulate.store_for(inputs.pipelines[setup.choices[i]].moments)
+            old = leaf.state.pop(store.field)
+            means[i][store.field], mean = accumulate.added(store, old, leaf.grad, seen, go, seed)
+            leaves[i] = leaf._replace(grad=mean)
         seen += 1 if go is None else go.astype(seen.dtype)
         go, norm = seen >= jnp.asarray(inputs.accumulate).astype(seen.dtype), None
         counters["mini_step"] = jnp.where(go, 0, seen)
@@ -98,12 +110,7 @@ def _step(setup: Setup, inputs: Inputs) -> tuple[list[Array], NewState]:
 
     def update(go: Array | None) -> tuple[list[Array], Arrays, list[Arrays]]:
         step = Step(number, Seed.at(number), clip, inputs.shared, go, number)
-        # Under a jit of its own, leaves of one shape are traced once.
-        traced = jax.jit(update_leaf, static_argnums=(3, 4))
-        outcomes = []
-        for leaf, dtype, choice in zip(leaves, setup.dtypes, setup.choices, strict=True):
-            outcomes.append(traced(inputs.pipelines[choice], step, leaf, dtype, setup.apply))
-            step = step._replace(turn=cpu.after(step.turn, outcomes[-1].state.get("residual")))
+        outcomes = _each_leaf(setup, inputs, step, leaves)
         shared = _concluded(inputs.pipelines[0], step, outcomes)
         return [x.output for x in outcomes], shared, [x.state for x in outcomes]
 
@@ -116,6 +123,18 @@ def _step(setup: Setup, inputs: Inputs) -> tuple[list[Array], NewState]:
         outputs, shared, states = update(go)
     states = [state | mean for state, mean in zip(states, means, strict=True)]
     return outputs, NewState(counters, shared, states)
+
+
+def _each_leaf(setup: Setup, inputs: Inputs, step: Step, leaves: list[Leaf]) -> list[Outcome]:
+    outcomes = []
+    for i, leaf in enumerate(leaves):
+        pipeline, own = inputs.pipelines[setup.choices[i]], step
+        if inputs.leaves[i].grad is None:
+            had_one = accumulate.had_gradient(leaf.grad)
+            own = step._replace(go=had_one if step.go is None else step.go & had_one)
+        outcomes.append(_compiled_leaf(pipeline)(pipeline, own, leaf, setup.dtypes[i], setup.apply))
+        step = step._replace(turn=cpu.after(step.turn, outcomes[-1].state.get("residual")))
+    return outcomes
 
 
 def _concluded(pipeline: Pipeline, step: Step, outcomes: Sequence[Outcome]) -> Arrays:

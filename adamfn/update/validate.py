@@ -25,10 +25,19 @@ def check_without_params(pipeline: Pipeline, has_residuals: bool) -> None:
             raise ValueError(f"{reason} needs params: call update(grads, state, params).")
 
 
-def check_schedules(pipeline: Pipeline) -> None:
+def check_rates(pipeline: Pipeline, weight: Aval) -> None:
+    """As in optax, a rate or a decay may be an array that broadcasts to the weight."""
     for name in SCHEDULED:
-        if np.ndim(x := getattr(pipeline, name)):
-            raise ValueError(f"The {name} schedule must return a scalar, got shape {np.shape(x)}.")
+        if not (shape := np.shape(getattr(pipeline, name))):
+            continue
+        pairs = zip(shape[::-1], weight.shape[::-1], strict=False)
+        if len(shape) > len(weight.shape) or any(m not in (1, n) for m, n in pairs):
+            raise ValueError(
+                f"the {name} has shape {shape}, which does not broadcast to the weight's, "
+                f"{weight.shape}"
+            )
+        for rule in (rule for rule in pipeline.rules if name == "rate" and rule.shared()):
+            raise ValueError(f"{rule.label()} needs one rate for all weights, not an array")
 
 
 def trained_as(leaf: Leaf, pipeline: Pipeline, has_params: bool) -> Aval | None:
@@ -36,7 +45,10 @@ def trained_as(leaf: Leaf, pipeline: Pipeline, has_params: bool) -> Aval | None:
     if isinstance(leaf.grad, Rows) and not has_params:
         raise ValueError("a gradient given as Rows needs params: call update(grads, state, params)")
     grad = aval(leaf.grad)
-    if leaf.grad is None or (grad and grad.dtype == jax.dtypes.float0):
+    if leaf.grad is None and (mean := aval(leaf.window)):
+        # Within a window it counts as zero, and the gradients before it must still be applied.
+        grad = mean if mean.trainable else Aval(mean.shape, np.dtype("float32"))
+    elif leaf.grad is None or (grad and grad.dtype == jax.dtypes.float0):
         return None
     param = aval(leaf.param) if has_params else _inferred_weight(pipeline, leaf, grad)
     if param is None and has_params and grad:
@@ -56,18 +68,18 @@ def trained_as(leaf: Leaf, pipeline: Pipeline, has_params: bool) -> Aval | None:
 def check_gradient(leaf: Leaf, pipeline: Pipeline) -> None:
     """Check that the rules can take this gradient."""
     if isinstance(leaf.grad, Rows):
-        if "acc_grads" in leaf.state:
+        if leaf.window is not None:
             raise ValueError(
                 "accumulate cannot take Rows: its running mean is as large as the table. "
                 "Concatenate the micro-batches' Rows and take one step instead"
             )
-        for rule in (rule for rule in pipeline.rules if not rule.elementwise):
+        for rule in (rule for rule in pipeline.rules if not (rule.elementwise and rule.lazy)):
             raise ValueError(
-                f"{rule.label()} reads the whole table at each step, so it cannot take Rows. "
+                f"{rule.label()} needs the whole table at each step, so it cannot take Rows. "
                 "Give the table another optimizer with optax.partition"
             )
     for rule in pipeline.rules:
-        if rule.needs_whole_leaf and varying_axes(leaf.grad):
+        if rule.needs_whole_leaf and varying_axes(leaf.shaped_like):
             raise ValueError(
                 f"{rule.label()} needs whole matrices, but inside shard_map each device holds a "
                 "part. Return the gradients from shard_map, and take the step outside it"

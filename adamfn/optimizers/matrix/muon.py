@@ -31,8 +31,7 @@ class Muon(MatrixRule):
     neuron_beta: Scalar | None
 
     def slots(self) -> Sequence[Slot]:
-        # Orthogonalization would raise 8-bit rounding noise to the size of the signal.
-        slots = [Slot("mu", min_bits=16)]
+        slots = [Slot("mu")]
         if self.neuron_beta is not None:
             slots.append(Slot("neuron_nu", signed=False, shape=self.neurons))
         return slots
