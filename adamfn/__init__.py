@@ -1,6 +1,7 @@
 """Optimizers for JAX, with optax's names and numbers."""
 
 from adamfn import extend, plot, pytorch
+from adamfn.interop.carry import carry_over
 from adamfn.interop.convert import from_optax
 from adamfn.optimizers.adabelief import adabelief
 from adamfn.optimizers.adadelta import adadelta
@@ -24,8 +25,10 @@ from adamfn.training.minimize import minimize
 from adamfn.training.result import Result, StoppedEarly
 from adamfn.transform.averages import eval_params
 from adamfn.transform.chain import chain, compensate
-from adamfn.transform.describe import describe, learning_rate
+from adamfn.transform.describe import describe
+from adamfn.transform.flush import flush
 from adamfn.transform.optimizer import step
+from adamfn.transform.report import global_norm, learning_rate, metrics
 from adamfn.trees.rows import Rows
 
 __all__ = [
@@ -41,15 +44,19 @@ __all__ = [
     "adamw",
     "ademamix",
     "amsgrad",
+    "carry_over",
     "chain",
     "compensate",
     "describe",
     "eval_params",
     "extend",
+    "flush",
     "from_optax",
+    "global_norm",
     "lamb",
     "learning_rate",
     "lion",
+    "metrics",
     "minimize",
     "muon",
     "nadam",

@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 from hlo import Program, Work
 from interfaces import Contender, update_and_apply
-from recipes import MATRIX_RECIPES, RECIPES, Recipe
+from recipes import FINE_TUNING, MATRIX_RECIPES, RECIPES, Recipe
 from timing import machine, race
 from trees import Shapes, llama, size
 
 import adamfn
 
-ALL = RECIPES | MATRIX_RECIPES
+ALL = RECIPES | FINE_TUNING | MATRIX_RECIPES
 ON_EIGHT = ["clip", "bfloat16-8bit-stochastic-clip", "muon"]
 # No timing starts later than this, so that the whole command ends within eight minutes.
 SECONDS = 7 * 60

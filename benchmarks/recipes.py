@@ -1,5 +1,6 @@
 """What is timed: each adamfn recipe beside the optax program that it replaces."""
 
+import re
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -35,6 +36,23 @@ SKIPPING = optax.apply_if_finite(CLIPPED, 100)
 MULTI = optax.MultiSteps(CLIPPED, 4)
 SCHEDULE = optax.warmup_cosine_decay_schedule(0.0, RATE, 100, 10_000)
 
+# A frozen embedding, a faster last projection, and no decay on norms and biases.
+GROUPS = {"embedding": "frozen", "norm|bias": {"weight_decay": 0}, "down": {"lr_scale": 10}}
+PARTS = {"embedding": optax.set_to_zero(), "norm|bias": optax.adam(RATE)}
+PARTS |= {"down": optax.adamw(10 * RATE), "": PLAIN}
+
+
+def labels(params: dict[str, Any]) -> dict[str, str]:
+    return {path: next(x for x in PARTS if re.search(x, path)) for path in params}
+
+
+def averaged(updates: Any, average: Any, params: Any) -> tuple[Any, Any]:
+    return updates, optax.incremental_update(optax.apply_updates(params, updates), average, 1e-3)
+
+
+GROUPED = optax.chain(optax.clip_by_global_norm(1.0), optax.partition(PARTS, labels))
+AVERAGED = optax.chain(CLIPPED, optax.GradientTransformation(lambda params: params, averaged))
+
 FAMILY = ["nadamw", "amsgrad", "adamax", "radam", "adabelief", "adadelta", "lion", "lamb"]
 FAMILY += ["adafactor", "ademamix", "schedule_free_adamw", "prodigy"]
 
@@ -67,6 +85,15 @@ RECIPES = {
     ),
     "bfloat16-8bit-stochastic-clip": Recipe(
         adamw(moments="8bit", rounding="stochastic", clip_norm=1.0), CLIPPED, dtype=jnp.bfloat16
+    ),
+}
+# These name the leaves of a transformer, or do more than their peer.
+FINE_TUNING = {
+    "groups": Recipe(adamw(clip_norm=1.0, groups=GROUPS), GROUPED),
+    "ema": Recipe(adamw(clip_norm=1.0, ema=0.999), AVERAGED),
+    "metrics": Recipe(adamw(clip_norm=1.0, metrics=True), CLIPPED),
+    "chain": Recipe(
+        adamfn.chain(adamw(), optax.scale(0.5)), optax.chain(PLAIN, optax.scale(0.5)), jnp.bfloat16
     ),
 }
 # optax's Muon takes every matrix, so adamfn's is told to.

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from interfaces import INTERFACES, contenders
-from recipes import RATE, RECIPES
+from recipes import FINE_TUNING, RATE, RECIPES
 from timing import machine, race
 from trees import LARGE_TREES, TREES, Shapes, random_tree, size
 
@@ -54,7 +54,7 @@ def fused_torch_adamw(shapes: Shapes) -> Callable[[], None]:
 
 
 def measure(name: str, interface: str, shapes: Shapes, bandwidth: float, rounds: int) -> str:
-    recipe = RECIPES[name]
+    recipe = (RECIPES | FINE_TUNING)[name]
     # On a small tree, whichever side was built first passes its arrays up to a fifth faster.
     orders = [False, True] if size(shapes) < 10**6 else [False]
     pairs = [contenders(recipe, interface, shapes, ours_first) for ours_first in orders]
@@ -70,7 +70,7 @@ def measure(name: str, interface: str, shapes: Shapes, bandwidth: float, rounds:
         between = 3 * nbytes(ours.grads)
         moved = (moved + (recipe.period - 1) * between) / recipe.period
     return (
-        f"{name:26} {mine * 1e3:8.3f} {peer * 1e3:8.3f} {peer / mine:6.2f} "
+        f"{name:30} {mine * 1e3:8.3f} {peer * 1e3:8.3f} {peer / mine:6.2f} "
         f"{moved / bandwidth / mine:6.0%} {nbytes(ours.params) / n:7.1f} "
         f"{nbytes(ours.state) / n:5.1f}/{nbytes(theirs.state) / n:<5.1f}"
         f"{ours.temporaries / n:5.2f}/{theirs.temporaries / n:<6.2f}"
@@ -82,7 +82,9 @@ def measure(name: str, interface: str, shapes: Shapes, bandwidth: float, rounds:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trees", nargs="+", choices=TREES | LARGE_TREES, default=list(TREES))
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument(
+        "--recipes", nargs="+", choices=RECIPES | FINE_TUNING, default=list(RECIPES)
+    )
     parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=["step"])
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args(argv)
@@ -92,7 +94,7 @@ def main(argv: list[str] | None = None) -> None:
         shapes = (TREES | LARGE_TREES)[tree]()
         print(f"\n{tree}, {interface}: {size(shapes):,} parameters in {len(shapes)} leaves")
         print(
-            f"{'recipe':26} {'ms':>8} {'optax ms':>8}  ratio  floor weights    state   "
+            f"{'recipe':30} {'ms':>8} {'optax ms':>8}  ratio  floor weights    state   "
             "temporaries   trace s    compile s"
         )
         for name in args.recipes:

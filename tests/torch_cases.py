@@ -59,9 +59,27 @@ def record():
 
     paths = {str(x): run(*x, lambda p, i: gradient(p, torch.tensor(NOISE[i]))) for x in CASES}
     paths["SparseAdam"] = run("SparseAdam", {"lr": 0.01, "eps": 1e-30}, sparse)
+    paths["groups"] = fine_tuned(torch)
     for name in CHANGES:
         paths[name] = np.array(signature(getattr(torch.optim, name))[1:])
     np.savez_compressed(FILE, **paths)
+
+
+def fine_tuned(torch):
+    """Three leaves in parameter groups, one frozen, under one clip: the weights and their mean."""
+    model = torch.nn.ParameterList([torch.tensor(START) for _ in range(3)])
+    groups = [{"params": [model[1]], "lr": 0.1, "betas": (0.5, 0.9), "weight_decay": 0}]
+    opt = torch.optim.AdamW([*groups, {"params": [model[2]]}], lr=0.01, weight_decay=0.1)
+    average = torch.optim.swa_utils.AveragedModel(
+        model, avg_fn=lambda mean, p, n: mean + (p - mean) * 0.1 / (1 - 0.9 ** (n + 1))
+    )
+    for noise in torch.tensor(NOISE):
+        for p in opt.param_groups[0]["params"] + opt.param_groups[1]["params"]:
+            p.grad = gradient(p.detach(), noise)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+        opt.step()
+        average.update_parameters(model)
+    return np.array([[p.detach().numpy() for p in x.parameters()] for x in (model, average)])
 
 
 def signature(fn):

@@ -12,9 +12,11 @@ from adamfn.interop import fields
 from adamfn.rules.arithmetic import abs_sq
 from adamfn.rules.pipeline import SCHEDULED
 from adamfn.transform.optimizer import Update
+from adamfn.transform.state import make_state, map_own_states
 from adamfn.trees.leaves import aval, flatten
-from adamfn.trees.paths import by_name, leaf_names, without_boxes
+from adamfn.trees.paths import by_name, leaf_names, unboxed, without_boxes
 from adamfn.trees.placement import placed_like
+from adamfn.update.metrics import FIGURES
 
 Values = dict[tuple[str, str], Any]
 
@@ -22,8 +24,16 @@ _ROOT = "(root)"
 _RENAMED = {"gradient_step": "count", "count_m2": "count", "exp_avg": "mu", "exp_avg_sq": "nu"}
 # A run goes on unharmed if only one side has these.
 _OPTIONAL = {"residual", "hyperparams", "total_notfinite", "notfinite_count", "last_finite"}
-_OPTIONAL |= {"skip_state", "ns_coeffs", "step_count", "steps"}
-_WINDOW = {"mini_step", "acc_grads"}
+_OPTIONAL |= {
+    "skip_state",
+    "ns_coeffs",
+    "step_count",
+    "steps",
+    *FIGURES,
+    "average",
+    "average_weight",
+}
+_WINDOW = {"mini_step", "acc_grads", "window_weight"}
 
 
 def from_optax(opt: Any, optax_state: Any, params: Any, *, count: int | None = None) -> Any:
@@ -54,7 +64,7 @@ def from_optax(opt: Any, optax_state: Any, params: Any, *, count: int | None = N
     for name, path in sorted(values.keys() - wanted.keys()):
         if name not in optional:
             raise ValueError(f"The given state has {_spelled(name, path)}, which opt would drop.")
-    for key in wanted.keys() & values.keys():
+    for key in (key for key in wanted.keys() & values.keys() if key[0] != "steps"):
         if np.shape(values[key]) != np.shape(wanted[key]):
             raise ValueError(
                 f"{_spelled(*key)} has shape {np.shape(values[key])} in the given state, but opt "
@@ -70,7 +80,20 @@ def from_optax(opt: Any, optax_state: Any, params: Any, *, count: int | None = N
         slots = {slot: values[slot, path] for slot in fields.slot_names(name)}
         return placed_like(fields.encoded(name, slots, jnp.asarray(like)), like)
 
-    return _map_fields(fill, fresh)
+    state = _map_fields(fill, fresh)
+    own = {path: x for (name, path), x in values.items() if name == "steps" and np.any(x != count)}
+    if own and not any(name == "steps" for name, _ in wanted):
+        # Leaves that carry_over started afresh go on counting their own steps.
+        structure = flatten(params)[1]
+        steps = [placed_like(own[k], x) if k in own else None for k, x in weights.items()]
+        tree = unboxed(structure).unflatten(steps)
+        return map_own_states(lambda node: _with_steps(node, tree), state)
+    return state
+
+
+def _with_steps(node: Any, steps: Any) -> Any:
+    has_moments = set(node._fields) - {"count", "residual"}
+    return make_state(node._asdict() | {"steps": steps}) if has_moments else node
 
 
 def _is_state(node: Any) -> bool:

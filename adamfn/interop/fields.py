@@ -23,6 +23,11 @@ def decoded(field: str, arrays: dict[str, Any]) -> Values:
     return store.decode({name: jnp.asarray(arrays[name]) for name in store.fields})
 
 
+def all_decoded(arrays: dict[str, Any]) -> dict[str, Array]:
+    """The slots that one leaf's arrays hold."""
+    return {name: x for field in arrays for name, x in decoded(field, arrays).items()}
+
+
 def encoded(field: str, values: Values, like: Array) -> Array:
     """One leaf of a field, with the dtype of `like`."""
     store = store_named(field)

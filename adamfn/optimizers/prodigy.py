@@ -76,11 +76,12 @@ class Prodigy(Rule):
         )
 
     def tally(self, new: Values, ctx: Context) -> Values:
-        return {"progress": new["progress"], "size": total(jnp.abs(new["grad_sum"]))}
+        progress = saturate(self.weight(ctx) * new["progress"])
+        return {"progress": progress, "size": total(jnp.abs(new["grad_sum"]))}
 
     def conclude(self, sums: Values, ctx: Context) -> Values:
         past = self.b3 * ctx.shared["numerator_weighted"]
-        numerator = saturate(past + self.weight(ctx) * sums["progress"])
+        numerator = saturate(past + sums["progress"])
         estimate = self.coefficient * numerator / jnp.where(sums["size"] == 0, 1, sums["size"])
         d = jnp.maximum(ctx.shared["estim_lr"], squarable(estimate))
         return {"estim_lr": d, "numerator_weighted": numerator}

@@ -24,7 +24,9 @@ class Pipeline:
 
     Attributes:
         rate: A number or a schedule, as are `weight_decay` and `l2`. None for a bare direction.
-        rounding: None where the output is not added to weights.
+        rounding: A bare direction rounds nothing itself. But it keeps the residuals with which
+            `step` rounds at the end of its chain.
+        count_each_leaf: Whether a leaf counts only the steps in which it had a gradient.
     """
 
     rules: tuple[Rule, ...]
@@ -32,8 +34,9 @@ class Pipeline:
     weight_decay: Any
     l2: Any
     moments: Moments = dataclasses.field(metadata={"static": True})
-    rounding: Rounding | None = dataclasses.field(metadata={"static": True})
+    rounding: Rounding = dataclasses.field(metadata={"static": True})
     maximize: bool = dataclasses.field(metadata={"static": True})
+    count_each_leaf: bool = dataclasses.field(metadata={"static": True})
 
     def __getstate__(self) -> dict[str, Any]:
         # Slots may hold local functions, which pickle refuses.

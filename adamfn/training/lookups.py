@@ -53,7 +53,10 @@ def value_and_sparse_grad(
         inputs = [rows.get(i, x) for i, x in enumerate(leaves)]
         value, grads = jax.value_and_grad(on_rows, has_aux=has_aux)(inputs)
         for i, numbers in wanted.items():
-            grads[i] = Rows(numbers, cpu.once_read(grads[i], rows[i], numbers.max(initial=0)))
+            # A look-up out of range has no gradient.
+            is_row = jnp.expand_dims(numbers < len(leaves[i]), range(1, rows[i].ndim))
+            values = cpu.once_read(jnp.where(is_row, grads[i], 0), rows[i], numbers.max(initial=0))
+            grads[i] = Rows(numbers, values)
         return value, structure.unflatten(grads)
 
     return value_and_grad

@@ -12,11 +12,14 @@ from jax import Array, lax
 from adamfn.training.batches import capacity
 from adamfn.training.lookups import Lookups, value_and_sparse_grad
 from adamfn.training.model import Rest
-from adamfn.transform.optimizer import step, with_rate
+from adamfn.transform.chain import ChainUpdate, plans_of
+from adamfn.transform.optimizer import Update, step, with_rate
+from adamfn.transform.report import global_norm
 from adamfn.transform.state import nodes_with
-from adamfn.trees.leaves import aval, hashable
+from adamfn.trees.leaves import aval, flatten, hashable
+from adamfn.trees.paths import leaf_names
 from adamfn.trees.placement import take_rows
-from adamfn.update.step import gradient_norm
+from adamfn.trees.rows import Rows
 
 RUNNING, NONFINITE, CONVERGED = range(3)
 
@@ -89,6 +92,22 @@ def _skips(state: Any) -> list[Array]:
     return [node.total_notfinite for node in nodes_with(state, "total_notfinite")]
 
 
+def _trained(opt: Any, grads: Any) -> Any:
+    """The gradients, with None for those of frozen groups."""
+    plans = plans_of(opt, "minimize") if isinstance(opt.update, Update | ChainUpdate) else []
+    leaves, structure = flatten(grads, lambda x: isinstance(x, Rows))
+
+    def is_frozen(path: str) -> bool:
+        return any((group := plan.group_of(path)) and group.frozen for plan in plans)
+
+    return structure.unflatten(
+        [
+            None if is_frozen(path) else g
+            for path, g in zip(leaf_names(structure), leaves, strict=True)
+        ]
+    )
+
+
 def _step(
     task: Task, inputs: Inputs, carry: Carry, batch: Any, number: Array, fresh: bool
 ) -> tuple[Carry, Array, dict[str, Any]]:
@@ -109,6 +128,8 @@ def _step(
     # Line searches and plateau schedules read these.
     extras = {"value": signed, "grad": grads, "value_fn": lambda w: objective(w, batch)[0]}
     opt = with_rate(task.opt, inputs.rate)
+    if nodes_with(carry.state, "window_weight"):
+        extras["weight"] = next((len(x) for x in jax.tree.leaves(batch) if jnp.ndim(x)), 1)
     new = Carry(*step(opt, grads, carry.state, carry.weights, **extras))
 
     fine = jnp.isfinite(value)
@@ -118,7 +139,7 @@ def _step(
     status = jnp.int32(RUNNING)
     if inputs.tolerance is not None:
         status = jnp.where(
-            gradient_norm(grads, carry.weights) <= inputs.tolerance, CONVERGED, status
+            global_norm(_trained(opt, grads), carry.weights) <= inputs.tolerance, CONVERGED, status
         )
     record = {"losses": value, "aux": aux, "trajectory": new.weights if task.trajectory else None}
     return new, jnp.where(fine, status, NONFINITE), record

@@ -24,8 +24,8 @@ class Result(Generic[Params]):
         validation_steps: The steps after which the run was validated.
         validation_losses: The results.
         best_params: The weights with the best of those results.
-        training_params: The weights that `state` belongs to. They differ from `params` only for
-            a schedule-free optimizer.
+        training_params: The weights that `state` belongs to. They differ from `params` only with
+            `ema` or a schedule-free optimizer.
         key: The data of the run's random key.
         position: In an iterable of batches, the epoch and the batches read in it.
     """

@@ -1,6 +1,8 @@
 """Chains over half-precision weights: `chain`, and `compensate` for the end of optax's."""
 
 import dataclasses
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import optax
@@ -12,6 +14,7 @@ from adamfn.storage.weights import Rounding
 from adamfn.transform.masters import needs_masters, on_masters, widened
 from adamfn.transform.optimizer import Optimizer, Update, build
 from adamfn.transform.plan import Plan
+from adamfn.update.validate import check_weight
 
 
 class Compensate(Rate):
@@ -46,18 +49,34 @@ class ChainInit:
 class ChainUpdate:
     links: tuple[Any, ...]
 
-    @property
-    def plans(self) -> list[Plan]:
-        """Those of its adamfn links, less the rounding at its end."""
-        return [link.update.plan for link in self.links[:-1] if isinstance(link.update, Update)]
-
     def __call__(
-        self, updates: Any, state: Any, params: Any = None, **extra_args: Any
+        self, updates: Any, state: Any, params: Any = None, *, weight: Any = None, **extra_args: Any
     ) -> tuple[Any, Any]:
-        opt = optax.chain(*self.links)
+        def given_weight(link: Any) -> Any:
+            takes_it = link.update.plan.weighted if isinstance(link.update, Update) else False
+            return link._replace(update=partial(link.update, weight=weight)) if takes_it else link
+
+        check_weight(
+            weight, any(plan.weighted for plan in _plans(self.links)) and weight is not None
+        )
+        opt = optax.chain(*map(given_weight, self.links))
         if params is not None and needs_masters(state, params):
             return on_masters(opt, updates, state, params, False, **extra_args)
         return opt.update(updates, state, params, **extra_args)
+
+
+def _plans(links: Sequence[Any]) -> list[Plan]:
+    return [link.update.plan for link in links if isinstance(link.update, Update)]
+
+
+def plans_of(opt: Any, caller: str) -> list[Plan]:
+    """An optimizer's plan, or those of a chain's adamfn links, less the rounding at its end."""
+    update = getattr(opt, "update", None)
+    if not isinstance(update, Update | ChainUpdate):
+        raise TypeError(
+            f"{caller} takes an optimizer made by adamfn, or an adamfn.chain, but no other wrapper."
+        )
+    return _plans([opt] if isinstance(update, Update) else update.links[:-1])
 
 
 def chain(*links: Any) -> Optimizer:
@@ -69,8 +88,15 @@ def chain(*links: Any) -> Optimizer:
     for link in links:
         if not (hasattr(link, "init") and hasattr(link, "update")):
             raise TypeError(f"chain takes transforms, such as adamfn.adam(1e-3), got {link!r}.")
-    plans = [link.update.plan for link in links if isinstance(link.update, Update)]
-    is_stochastic = any(plan.rounding == "stochastic" for plan in plans)
-    last = compensate("stochastic" if is_stochastic else "compensated")
-    links = links if links and links[-1] == last else (*links, last)
+    plans = _plans(links)
+    is_stochastic = any(plan.pipeline.rounding == "stochastic" for plan in plans)
+    # A leaf that a link freezes needs no residual.
+    groups = next((plan.groups for plan in plans if any(x.frozen for x in plan.groups)), ())
+    last = build(
+        [Compensate()],
+        1.0,
+        rounding="stochastic" if is_stochastic else "compensated",
+        groups={group.pattern: "frozen" if group.frozen else {} for group in groups},
+    )
+    links = (*links, last)
     return Optimizer(ChainInit(links), ChainUpdate(links))

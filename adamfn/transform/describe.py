@@ -1,38 +1,22 @@
-"""Questions about an optimizer: its current rate, and what it does to each leaf."""
+"""`describe`: what an optimizer does to each leaf."""
 
 import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from adamfn.rules.pipeline import Pipeline, value_at
+from adamfn.rules.pipeline import Pipeline
 from adamfn.rules.rule import Rate, WeightDecay
 from adamfn.storage.floats import is_half
-from adamfn.transform.optimizer import Update
-from adamfn.transform.plan import Plan
-from adamfn.transform.state import own_states
-from adamfn.trees.leaves import aval
-from adamfn.trees.paths import leaf_names, without_boxes
+from adamfn.transform.assign import assign
+from adamfn.transform.chain import ChainUpdate, plans_of
+from adamfn.transform.masters import widened
+from adamfn.transform.plan import Group, Plan
+from adamfn.trees.leaves import Aval, aval
+from adamfn.trees.paths import by_name
 
-
-def _plan_of(opt: Any, caller: str) -> Plan:
-    if not isinstance(getattr(opt, "update", None), Update):
-        raise TypeError(
-            f"{caller} takes an optimizer made by adamfn, not a chain or wrapper around one."
-        )
-    return opt.update.plan
-
-
-def learning_rate(opt: Any, state: Any) -> jax.Array:
-    """The rate that `opt`'s next step will use. `state` may be that of a chain around `opt`."""
-    plan = _plan_of(opt, "learning_rate")
-    if plan.pipeline.rate is None:
-        raise ValueError("This transform has no learning rate.")
-    found = [node for node in own_states(state) if node._fields == plan.fields]
-    if len(found) != 1:
-        raise ValueError(f"Expected one state with the fields {plan.fields}, found {len(found)}.")
-    return jnp.asarray(value_at(plan.pipeline.rate, without_boxes(found[0].count)))
+_COLUMNS = "path", "shape", "dtype", "group", "rule", "rate", "decay", "state", "bytes"
 
 
 class Row(NamedTuple):
@@ -45,6 +29,8 @@ class Row(NamedTuple):
     decay: str
     state: str
     bytes: int
+    group: str
+    rate: str
 
 
 class Table(str):
@@ -57,16 +43,21 @@ class Table(str):
 
 
 def describe(opt: Any, params: Any) -> Table:
-    """A table of each leaf's rule, decay, state format and bytes.
+    """A table of each leaf's group, rule, rate, decay, state format and bytes.
 
-    It allocates nothing, and `params` may be the result of `jax.eval_shape`.
+    It allocates nothing, and `params` may be the result of `jax.eval_shape`. For an `adamfn.chain`
+    it lists what the adamfn links do, and counts the bytes of all links.
     """
-    plan = _plan_of(opt, "describe")
-    leaves, structure = jax.tree.flatten(params)
-    pipelines, choices = plan.assign(params)
-    entries = zip((pipelines[i] for i in choices), leaf_names(structure), leaves, strict=True)
-    rows = [row for entry in entries if (row := _row(plan, *entry))]
-    cells = [Row._fields, *([*map(str, row[:-1]), f"{row.bytes:,}"] for row in rows)]
+    plans = plans_of(opt, "describe")
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(*kind) if (kind := aval(x)) else x, params)
+    if isinstance(opt.update, ChainUpdate):
+        rows = _chain_rows(opt, plans, shapes)
+    else:
+        rows = _rows(plans[0], shapes)
+    cells = [
+        _COLUMNS,
+        *([*(str(getattr(row, x)) for x in _COLUMNS[:-1]), f"{row.bytes:,}"] for row in rows),
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join([*map(str.ljust, x[:-1], widths), x[-1].rjust(widths[-1])]) for x in cells]
     size = sum(math.prod(row.shape) for row in rows if row.rule != "frozen")
@@ -77,22 +68,64 @@ def describe(opt: Any, params: Any) -> Table:
     return table
 
 
-def _row(plan: Plan, pipeline: Pipeline, path: str, leaf: Any) -> Row | None:
-    param = aval(leaf)
-    if param is None:
-        return None
-    if not param.trainable:
-        return Row(path, param.shape, str(param.dtype), "frozen", "-", "-", 0)
-    rules = [r for r in pipeline.rules if not isinstance(r, Rate | WeightDecay)]
-    rule = "+".join(r.label() for r in rules) or "SGD"
-    decay = [
-        f"{name}={'schedule' if callable(x) else x}"
-        for name in ("weight_decay", "l2")
-        if (x := getattr(pipeline, name)) is not None
+def _rows(plan: Plan, params: Any) -> list[Row]:
+    pipelines, choices = assign(plan, params)
+    return [
+        _row(plan, None if choice is None else pipelines[choice], path, kind)
+        for (path, leaf), choice in zip(by_name(params).items(), choices, strict=True)
+        if (kind := aval(leaf))
     ]
+
+
+def _row(plan: Plan, pipeline: Pipeline | None, path: str, param: Aval) -> Row:
+    group = plan.group_of(path)
+    name = "-" if group is None else group.pattern.pattern
+    row = Row(path, param.shape, str(param.dtype), "frozen", "-", "-", 0, name, "-")
+    if pipeline is None or not param.trainable:
+        return row
+    rules = [rule.label() for rule in pipeline.rules if not isinstance(rule, Rate | WeightDecay)]
+    decays = {name: getattr(pipeline, name) for name in ("weight_decay", "l2")}
     layout = plan.layout(pipeline, param)
     state = [f"{name}:{array.dtype}" for name, array in layout.items()]
-    state += ["stochastic"] * (plan.pipeline.rounding == "stochastic" and is_half(param.dtype))
-    size = sum(math.prod(array.shape) * array.dtype.itemsize for array in layout.values())
-    listed = (" ".join(words) or "-" for words in (decay, state))
-    return Row(path, param.shape, str(param.dtype), rule, next(listed), next(listed), size)
+    state += ["stochastic"] * (pipeline.rounding == "stochastic" and is_half(param.dtype))
+    return row._replace(
+        rule="+".join(rules) or "SGD",
+        rate=_rate(pipeline, group),
+        decay=" ".join(f"{k}={_shown(x)}" for k, x in decays.items() if x is not None) or "-",
+        state=" ".join(state) or "-",
+        bytes=sum(math.prod(x.shape) * x.dtype.itemsize for x in layout.values()),
+    )
+
+
+def _rate(pipeline: Pipeline, group: Group | None) -> str:
+    if callable(pipeline.rate) and group and group.scale is not None:
+        return f"schedule*{_shown(group.scale)}"
+    return "-" if pipeline.rate is None else _shown(pipeline.rate)
+
+
+def _shown(x: Any) -> str:
+    """A number; an array by its first and last."""
+    if callable(x):
+        return "schedule"
+    return "..".join(f"{value:g}" for value in np.ravel(x)[[0, -1] if np.ndim(x) else [0]])
+
+
+def _chain_rows(opt: Any, plans: list[Plan], params: Any) -> list[Row]:
+    """Each leaf's rows for the links, joined into one."""
+    *links, last = opt.update.links
+    others = [link for link in links if not hasattr(link.update, "plan")]
+    kept = by_name([jax.eval_shape(link.init, widened(params)) for link in others])
+    tables = [_rows(plan, widened(params)) for plan in plans]
+
+    def joined(rounding: Row, *rows: Row) -> Row:
+        def listed(column: str, rows: Any) -> str:
+            words = dict.fromkeys(getattr(row, column) for row in rows)
+            return ("+" if column == "rule" else " ").join(x for x in words if x != "-") or "-"
+
+        texts: Any = {x: listed(x, rows) for x in ("group", "rule", "rate", "decay")}
+        theirs = [x for path, x in kept.items() if path.endswith(f"/{rounding.path}")]
+        size = sum(x.size * x.dtype.itemsize for x in theirs) + sum(row.bytes for row in rows)
+        state = listed("state", [*rows, rounding])
+        return rounding._replace(**texts, state=state, bytes=size + rounding.bytes)
+
+    return [joined(*rows) for rows in zip(_rows(last.update.plan, params), *tables, strict=True)]

@@ -11,6 +11,7 @@ from adamfn.rules.pipeline import Pipeline
 from adamfn.rules.slot import Slot
 from adamfn.storage.floats import real_dtype, widened
 from adamfn.storage.noise import Noise, Seed
+from adamfn.transform.assign import assign
 from adamfn.transform.plan import Plan
 from adamfn.transform.state import State, make_state
 from adamfn.trees.leaves import Aval, aval, flatten
@@ -22,13 +23,14 @@ from adamfn.update.compiled import jit_for_pipelines
 def init(plan: Plan, params: Any) -> State:
     leaves, structure = flatten(params)
     # A schedule may hold tracers, so it must be evaluated before a rule enters a jit.
-    pipelines, choices = plan.assign(params, jnp.int32(0))
+    pipelines, choices = assign(plan, params, jnp.int32(0))
     stored: list[dict[str, Array]] = [{} for _ in leaves]
     widest, anchor = np.dtype("float32"), None
     for i, param in enumerate(leaves):
-        kind, pipeline = aval(param), pipelines[choices[i]]
-        if kind is None or not kind.trainable:
+        kind, choice = aval(param), choices[i]
+        if kind is None or not kind.trainable or choice is None:
             continue
+        pipeline = pipelines[choice]
         weight = jnp.zeros(*kind) if isinstance(param, jax.ShapeDtypeStruct) else param
         try:
             if layout := tuple(plan.layout(pipeline, kind).items()):
@@ -41,6 +43,7 @@ def init(plan: Plan, params: Any) -> State:
 
     scalars = {name: jnp.zeros((), jnp.int32) for name in plan.counters}
     scalars |= {name: jnp.array(x, widest) for name, x in plan.shared.items()}
+    scalars |= {name: jnp.zeros((), widest) for name in plan.figures}
     if anchor is not None:
         # A checkpoint is restored to where this state lies, which must be the weights' mesh.
         scalars = {name: placed_like(x, anchor) for name, x in scalars.items()}
@@ -59,6 +62,7 @@ def _arrays(
     wide = weight.astype(widened(weight.dtype))
     noise = Noise.draw(Seed.at(0), wide).streams()
     arrays = {name: jnp.zeros(*kind) for name, kind in layout}
+    arrays |= {"average": wide} if "average" in arrays else {}
     slots = {slot.name: slot for rule in pipeline.rules for slot in rule.slots()}
 
     def first_value(slot: Slot) -> Array:

@@ -10,9 +10,10 @@ from adamfn.rules.pipeline import Pipeline
 from adamfn.rules.rule import Rate, Rule, Scalar, Schedule, WeightDecay
 from adamfn.transform import unpack
 from adamfn.transform.arguments import Scheduled, checked
+from adamfn.transform.groups import WHOLE_TREE, read_groups
 from adamfn.transform.init import init
 from adamfn.transform.masters import needs_masters, on_masters
-from adamfn.transform.options import checked_options, is_zero
+from adamfn.transform.options import DEFAULTS, checked_options, is_zero
 from adamfn.transform.plan import Plan
 from adamfn.transform.state import State
 from adamfn.trees.masks import Mask
@@ -36,9 +37,9 @@ class Update:
     plan: Plan
 
     def __call__(
-        self, updates: Any, state: State, params: Any = None, **extra_args: Any
+        self, updates: Any, state: State, params: Any = None, *, weight: Any = None, **others: Any
     ) -> tuple[Any, State]:
-        return unpack.run(self.plan, updates, state, params, apply=False)
+        return unpack.run(self.plan, updates, state, params, False, weight)
 
 
 def build(
@@ -61,17 +62,21 @@ def build(
     """
     options = checked_options(options)
     learning_rate = checked("learning_rate", learning_rate, Scheduled | None)
-    if not any(isinstance(rule, Rate) for rule in rules):
-        rules = (*rules, WeightDecay(), Rate())
-    rounding = None if learning_rate is None else options["rounding"]
+
+    def remake(learning_rate: Any = learning_rate, **changes: Any) -> Optimizer:
+        others = options | {"groups": None} | changes
+        return build(rules, learning_rate, maximize, count_each_leaf=count_each_leaf, **others)
+
+    groups = read_groups(options["groups"], remake, ["learning_rate", *DEFAULTS]).groups
+    ending = () if any(isinstance(rule, Rate) for rule in rules) else (WeightDecay(), Rate())
     decay, l2 = (None if is_zero(options[k]) else options[k] for k in ("weight_decay", "l2"))
+    moments, rounding = options["moments"], options["rounding"]
     pipeline = Pipeline(
-        tuple(rules), learning_rate, decay, l2, options["moments"], rounding, maximize
+        (*rules, *ending), learning_rate, decay, l2, moments, rounding, maximize, count_each_leaf
     )
     mask = None if options["mask"] is None else Mask.of(options["mask"])
-    whole_tree = ("clip_norm", "accumulate", "skip_nonfinite", "shard_state", "rounding")
-    chosen = {name: options[name] for name in whole_tree}
-    return _optimizer(Plan(pipeline, mask, count_each_leaf=count_each_leaf, **chosen))
+    whole_tree: Any = {name: options[name] for name in WHOLE_TREE} | {"groups": groups}
+    return _optimizer(Plan(pipeline, mask, **whole_tree))
 
 
 def _optimizer(plan: Plan) -> Optimizer:
@@ -94,22 +99,26 @@ def with_rate(opt: Any, rate: Scalar | None) -> Any:
     )
 
 
+def require_rate(plan: Plan) -> None:
+    if plan.pipeline.rate is None:
+        raise ValueError(
+            "This transform has no learning rate, so it gives a direction in which the loss rises. "
+            "Pass a rate (adadelta's paper has 1.0), or chain it with optax.scale_by_learning_rate."
+        )
+
+
 def step(opt: Any, grads: Any, state: S, params: Params, **extra_args: Any) -> tuple[Params, S]:
     """Update and apply in one call: returns `(params, state)`.
 
     `opt` is any optax transform. If it is or holds one of adamfn's, it runs in float32, and
-    bfloat16 and float16 weights are rounded once, at its end.
+    bfloat16 and float16 weights are rounded once, at its end. `extra_args` go to `opt.update`,
+    such as `weight=` for an optimizer with `weighted=True`.
     """
     if params is None:
         raise ValueError("step needs params: call step(opt, grads, state, params).")
     if isinstance(opt.update, Update):
-        if opt.update.plan.pipeline.rate is None:
-            raise ValueError(
-                "This transform has no learning rate, so it gives a direction in which the loss "
-                "rises. Pass a rate (adadelta's paper has 1.0), or chain it with "
-                "optax.scale_by_learning_rate."
-            )
-        return unpack.run(opt.update.plan, grads, state, params, apply=True)
+        require_rate(opt.update.plan)
+        return unpack.run(opt.update.plan, grads, state, params, True, extra_args.get("weight"))
     if isinstance(opt, optax.GradientTransformation):
         opt = optax.with_extra_args_support(opt)
     if needs_masters(state, params):

@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypedDict, TypeVar
 
 from adamfn.rules.slot import Moments
 from adamfn.storage.weights import Rounding
-from adamfn.transform.arguments import Count, Dtype, Fixed, Positive, Scheduled, Size, checked
+from adamfn.transform.arguments import Beta, Count, Dtype, Fixed, Positive, Scheduled, Size, checked
+from adamfn.transform.groups import read_groups
 from adamfn.trees.masks import Mask
 
 
@@ -22,6 +23,10 @@ class BaseOptions(TypedDict, total=False):
     moments: Moments
     rounding: Rounding
     shard_state: str | None
+    groups: Mapping[str, Any] | None
+    ema: Beta | None
+    metrics: bool
+    weighted: bool
 
 
 class MaskOptions(BaseOptions, total=False):
@@ -47,6 +52,10 @@ DEFAULTS: dict[str, Any] = {
     "moments": "full",
     "rounding": "compensated",
     "shard_state": None,
+    "groups": None,
+    "ema": None,
+    "metrics": False,
+    "weighted": False,
 }
 
 
@@ -88,6 +97,11 @@ Shared options:
     rounding: How bfloat16 and float16 weights keep small updates: "compensated" (2 more bytes
         a weight) or "stochastic" (none).
     shard_state: A mesh axis over which the weights are replicated. The state is split over it.
+    groups: Maps regular expressions for paths to "frozen", to a dict of hyperparameters and
+        `lr_scale`, or to another optimizer. The first match wins.
+    ema: Keep the mean of the weights, weighted by `ema ** age`, for `eval_params`.
+    metrics: Keep the last step's figures, for `metrics`.
+    weighted: With `accumulate`, weigh each gradient by the `weight=` that its call passes.
 """
 
 
@@ -145,6 +159,11 @@ def _checking(
             raise TypeError(f"{title}(): {error}") from None
         for name, value in bound.arguments.items():
             bound.arguments[name] = checked(name, value, signature.parameters[name].annotation)
+        if bound.arguments["groups"] is not None:
+            others = bound.arguments | {"groups": None}
+            bound.arguments["groups"] = read_groups(
+                bound.arguments["groups"], lambda **changes: make(**others | changes), others
+            )
         return fn(*bound.args, **bound.kwargs)
 
     make.__signature__ = signature  # type: ignore[attr-defined]

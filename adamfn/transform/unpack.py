@@ -1,13 +1,16 @@
 """`update` and `step` on users' trees: take them apart into leaves, and put them together again."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from adamfn.rules.pipeline import Pipeline
+from adamfn.transform.assign import assign
 from adamfn.transform.plan import Plan
 from adamfn.transform.state import State
-from adamfn.trees.leaves import aval, flatten
+from adamfn.trees.leaves import Aval, aval, flatten
 from adamfn.trees.paths import align, leaf_names
 from adamfn.trees.placement import on_device
 from adamfn.trees.rows import Rows
@@ -16,62 +19,95 @@ from adamfn.update.leaf import Leaf
 from adamfn.update.step import Inputs, Setup, take_step
 
 
-def run(plan: Plan, grads: Any, state: State, params: Any, apply: bool) -> tuple[Any, State]:
+def run(
+    plan: Plan,
+    grads: Any,
+    state: State,
+    params: Any,
+    apply: bool,
+    weight: Any = None,
+    flush: bool = False,
+) -> tuple[Any, State]:
     """The updates, or with `apply` the new parameters, and the new state."""
-    if getattr(state, "_fields", None) != plan.fields:
+    if not plan.owns(state):
         raise ValueError(
             f"Expected a state with the fields {plan.fields}, got "
             f"{getattr(state, '_fields', type(state).__name__)}. The order of arguments is "
             "(grads, state, params), and the state must come from this optimizer's init. "
             "adamfn.from_optax converts a state of other options or of an earlier release."
         )
-    # A bare direction's residuals are only there for `step` to use at the end of a chain.
-    fields = [name for name in plan.trees if name != "residual" or plan.pipeline.rounding]
+    validate.check_weight(weight, plan.weighted and not flush)
     gradients, structure = flatten(grads, is_leaf=lambda x: x is None or isinstance(x, Rows))
     n = len(gradients)
     if params is None and (plan.accumulate is not None or any(g is not None for g in gradients)):
-        residuals = jax.tree.leaves(state.residual) if "residual" in fields else []
-        validate.check_without_params(plan.pipeline, bool(residuals))
+        for pipeline in plan.pipelines:
+            validate.check_without_params(pipeline, state)
     weights = [None] * n if params is None else align(structure, params, "the parameters'")
-    forms = {name: plan.structure(name, structure) for name in fields}
-    columns = {
-        name: align(form, getattr(state, name), "the state's") for name, form in forms.items()
-    }
-    # Schedules run outside the step's jit, so that they behave as in optax, jitted or not.
-    pipelines, numbers = plan.assign(params, on_device(state.count))
-    choices = [0] * n
-    if len(pipelines) > 1:
-        choices = structure.flatten_up_to(flatten(params)[1].unflatten(numbers))
+    scalars = {k: getattr(state, k) for k in (*plan.counters, *plan.shared, *plan.figures)}
+    # A bare direction's residuals are only there for `step` to use at the end of a chain.
+    unused = {*scalars, *["residual"] * (plan.pipeline.rate is None)}
+    forms = {k: plan.structure(k, structure) for k in state._fields if k not in unused}
+    columns = {k: align(form, getattr(state, k), "the state's") for k, form in forms.items()}
+    pipelines, choices = _assigned(plan, structure, gradients, params, state.count)
 
     outputs: list[Any] = [None] * n
-    trained, dtypes = {}, []
-    for i, (grad, param) in enumerate(zip(gradients, weights, strict=True)):
+    trained, dtypes, taken = {}, [], []
+    for i, (grad, param, choice) in enumerate(zip(gradients, weights, choices, strict=True)):
         leaf = Leaf(grad, param, {k: xs[i] for k, xs in columns.items() if xs[i] is not None})
         try:
-            if kind := validate.trained_as(leaf, pipelines[0], params is not None):
-                validate.check_gradient(leaf, pipelines[choices[i]])
-                validate.check_rates(pipelines[choices[i]], kind)
-                layout = plan.layout(pipelines[choices[i]], kind)
-                validate.check_state(leaf, kind, {k: x for k, x in layout.items() if k in fields})
+            kind = _checked(
+                plan, leaf, pipelines[choice] if isinstance(choice, int) else None, params, unused
+            )
         except ValueError as error:
             raise ValueError(f"At {leaf_names(structure)[i]}: {error}.") from None
         if kind:
             trained[i] = leaf
             dtypes.append(kind.dtype)
+            taken.append(choice)
         else:
             outputs[i] = param if apply else _no_update(leaf)
 
-    counters, shared = ({k: getattr(state, k) for k in x} for x in (plan.counters, plan.shared))
-    results, new = take_step(
-        Setup(tuple(dtypes), tuple(choices[i] for i in trained), apply, plan.shard_state),
-        Inputs(pipelines, plan.clip_norm, plan.accumulate, counters, shared, [*trained.values()]),
+    options = plan.clip_norm, plan.accumulate, weight, plan.ema
+    new = take_step(
+        Setup(tuple(dtypes), tuple(taken), apply, flush, plan.shard_state),
+        Inputs(pipelines, *options, scalars, list(trained.values())),
     )
-    for i, output, arrays in zip(trained, results, new.leaves, strict=True):
+    for i, output, arrays in zip(trained, new.outputs, new.states, strict=True):
         outputs[i] = output
         for name, array in arrays.items():
             columns[name][i] = array
     trees = {name: forms[name].unflatten(column) for name, column in columns.items()}
-    return structure.unflatten(outputs), state._replace(**new.counters, **new.shared, **trees)
+    return structure.unflatten(outputs), state._replace(**new.scalars, **trees)
+
+
+def _assigned(
+    plan: Plan, structure: Any, gradients: list[Any], params: Any, count: Any
+) -> tuple[list[Pipeline], list[Any]]:
+    """This step's pipelines, and the number of each gradient's, or None for a frozen one."""
+    if params is None:
+        # Nothing decays or is routed then, and the gradients have the weights' paths and shapes.
+        plan = dataclasses.replace(plan, mask=None) if plan.mask else plan
+        params = structure.unflatten([0 if g is None else g for g in gradients])
+    # Schedules run outside the step's jit, so that they behave as in optax, jitted or not.
+    pipelines, choices = assign(plan, params, on_device(count))
+    if len(pipelines) == 1 and None not in choices:
+        return pipelines, [0] * len(gradients)
+    return pipelines, structure.flatten_up_to(flatten(params)[1].unflatten(choices))
+
+
+def _checked(
+    plan: Plan, leaf: Leaf, pipeline: Pipeline | None, params: Any, unused: set[str]
+) -> Aval | None:
+    """The weight's shape and dtype, or None if the step leaves it out."""
+    if pipeline is None:
+        validate.check_frozen(leaf)
+        return None
+    if kind := validate.trained_as(leaf, pipeline, params is not None):
+        validate.check_gradient(leaf, pipeline)
+        validate.check_rates(pipeline, kind)
+        layout = plan.layout(pipeline, kind)
+        validate.check_state(leaf, kind, {k: x for k, x in layout.items() if k not in unused})
+    return kind
 
 
 def _no_update(leaf: Leaf) -> Any:

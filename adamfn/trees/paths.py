@@ -49,8 +49,12 @@ def map_named(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def without_boxes(tree: Any) -> Any:
-    leaves, structure = flatten(tree)
-    return unboxed(structure).unflatten(leaves)
+    """`tree` with what each of Flax's boxes holds, an array or None, in its place."""
+
+    def opened(x: Any) -> Any:
+        return next(iter(jax.tree.leaves(x)), None)
+
+    return jax.tree.map(opened, tree, is_leaf=lambda x: _is_box(x) and len(jax.tree.leaves(x)) < 2)
 
 
 def require_match(pattern: re.Pattern[str], tree: Any, option: str) -> None:

@@ -4,6 +4,8 @@ A gradient that is None counts as zero. A leaf that has only had None in this wi
 which no sum gives, and takes no step.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -18,30 +20,43 @@ from adamfn.trees.placement import across_devices
 SLOT = "acc_grads"
 
 
+class Entry(NamedTuple):
+    """How one call's gradients enter the window.
+
+    Attributes:
+        share: Their share of the new mean.
+        counts: False if they are to be left out; None if that cannot happen.
+    """
+
+    is_first: Array
+    share: Array
+    counts: Array | None
+    seed: Seed
+
+
 def store_for(moments: Moments) -> Store:
     """With compact moments, the mean takes 2 bytes."""
     return Plain(SLOT) if moments == "full" else Lone(SLOT, True, 16)
 
 
-@jax.jit(static_argnums=0)
-def added(
-    store: Store, old: Array, grad: Array | None, seen: Array, finite: Array | None, seed: Seed
-) -> tuple[Array, Array]:
-    """The mean of `seen` gradients and one more, as stored and as a value.
+def mean_of(store: Store, stored: Array) -> Array:
+    return store.decode({store.field: stored})[SLOT]
 
-    A gradient that is not `finite` is left out.
-    """
-    mean = store.decode({store.field: old})[SLOT]
-    share = 1 / (seen + 1).astype(mean.real.dtype)
+
+@jax.jit(static_argnums=0)
+def added(store: Store, stored: Array, grad: Array | None, entry: Entry) -> Array:
+    """The stored mean, with one more gradient."""
+    mean = mean_of(store, stored)
+    share = entry.share.astype(mean.dtype)
     # A window's first gradient replaces the mean: no pass is spent on clearing it.
     if grad is None:
-        mean = jnp.where(seen == 0, -0.0, mean * (1 - share).astype(mean.dtype))
+        mean = jnp.where(entry.is_first, -0.0, mean * (1 - share))
     else:
-        g, share = jnp.asarray(grad).astype(mean.dtype), share.astype(mean.dtype)
-        mean = carry_nan(saturate(jnp.where(seen == 0, 0, mean) * (1 - share) + g * share), g)
-    new = store.encode({SLOT: mean}, Noise.draw(seed, mean).streams())[store.field]
-    new = new if finite is None else jnp.where(finite, new, old)
-    return new, store.decode({store.field: new})[SLOT]
+        # A batch of no weight adds nothing, though its mean loss is 0 / 0.
+        g = jnp.where(share == 0, 0, jnp.asarray(grad).astype(mean.dtype))
+        mean = carry_nan(saturate(jnp.where(entry.is_first, 0, mean) * (1 - share) + g * share), g)
+    new = store.encode({SLOT: mean}, Noise.draw(entry.seed, mean).streams())[store.field]
+    return new if entry.counts is None else jnp.where(entry.counts, new, stored)
 
 
 def had_gradient(mean: Array) -> Array:

@@ -9,14 +9,19 @@ import optax
 from jax import Array
 
 from adamfn import cpu
+from adamfn.rules.arithmetic import total
 from adamfn.rules.pipeline import Pipeline
 from adamfn.rules.rule import Context, Rule
 from adamfn.storage import floats, weights
+from adamfn.storage.floats import abs_sq
 from adamfn.storage.moments import Store, Values
 from adamfn.storage.noise import Noise, Seed
 from adamfn.trees.leaves import DType
 from adamfn.trees.rows import Rows
+from adamfn.update import average
 from adamfn.update import rows as table
+
+SQUARED_UPDATE = "squared_update"
 
 
 class Leaf(NamedTuple):
@@ -43,17 +48,21 @@ class Step(NamedTuple):
     Attributes:
         number: The step's number, from 1.
         clip: Two factors for the gradient, or None.
-        shared: The rules' scalars, as the last step left them.
+        scalars: The state's scalars, as the last step left them.
         go: False if the step is to change nothing; None if that cannot happen.
         turn: `number` again. On a CPU it arrives only when the leaf before is done.
+        had_gradient: False for a leaf whose gradients were all None in this window.
+        is_row: False at the spare places of merged `Rows`, which are never written.
     """
 
     number: Array
     seed: Seed
     clip: tuple[Array, Array] | None
-    shared: Values
+    scalars: Values
     go: Array | None
     turn: Array
+    had_gradient: Array | None = None
+    is_row: Array | bool = True
 
 
 class Outcome(NamedTuple):
@@ -66,31 +75,52 @@ class Outcome(NamedTuple):
 
 def update_leaf(pipeline: Pipeline, step: Step, leaf: Leaf, dtype: DType, apply: bool) -> Outcome:
     """Update a weight of this `dtype`. With `apply` the output is the new weight."""
-    if not isinstance(leaf.grad, Rows):
-        return _update(pipeline, step, leaf, dtype, apply)
+    state, kept, t = dict(leaf.state), {}, step.number
+    if "average" in state:
+        weight, old = weights.master(leaf.param, state.get("residual")), state.pop("average")
+        new = average.with_newest(old, weight, step.scalars["average_weight"])
+        kept["average"] = _replaced(old, new, step)
+    if leaf.grad is None:
+        return Outcome(leaf.param if apply else jnp.zeros_like(leaf.param), state | kept, {})
+    if step.had_gradient is not None:
+        step = step._replace(go=step.had_gradient & (True if step.go is None else step.go))
+    if "steps" in state:
+        t = optax.safe_increment(state["steps"])
+        kept["steps"] = _replaced(state.pop("steps"), t, step)
+    update = _update_rows if isinstance(leaf.grad, Rows) else _update
+    outcome = update(pipeline, step, t, leaf._replace(state=state), dtype, apply)
+    return outcome._replace(state=outcome.state | kept)
+
+
+def _update_rows(
+    pipeline: Pipeline, step: Step, t: Array, leaf: Leaf, dtype: DType, apply: bool
+) -> Outcome:
     indices, values = leaf.grad
     part = Leaf(values, *table.read((leaf.param, leaf.state), indices))
-    # A rate or a decay may be an array with an entry for each row.
-    pipeline = jax.tree.map(
-        lambda x: table.read(x, indices) if jnp.ndim(x) == values.ndim else x, pipeline
+    # A rate, a decay or a step count may be an array with an entry for each row.
+    pipeline, t = jax.tree.map(
+        lambda x: table.read(x, indices) if jnp.ndim(x) == values.ndim else x, (pipeline, t)
     )
-    new = _update(pipeline, step, part, dtype, apply, indices)
+    is_row = jnp.expand_dims(indices < len(leaf.param), range(1, values.ndim))
+    new = _update(pipeline, step._replace(is_row=is_row), t, part, dtype, apply, indices)
     whole = leaf.param if apply else jnp.zeros_like(leaf.param), leaf.state
     output, state = table.write(whole, indices, (new.output, new.state))
     return Outcome(output, state, new.tallies)
 
 
 def _update(
-    pipeline: Pipeline, step: Step, leaf: Leaf, dtype: DType, apply: bool, rows: Array | None = None
+    pipeline: Pipeline,
+    step: Step,
+    t: Array,
+    leaf: Leaf,
+    dtype: DType,
+    apply: bool,
+    rows: Array | None = None,
 ) -> Outcome:
-    arithmetic = floats.widened(dtype)
-    state, number = dict(leaf.state), step.number
-    if "steps" in state:
-        number = optax.safe_increment(state["steps"])
-        state["steps"] = number if step.go is None else jnp.where(step.go, number, state["steps"])
+    arithmetic, state = floats.widened(dtype), dict(leaf.state)
     pipeline, t, clip, shared = jax.tree.map(
         lambda x: jnp.asarray(x).astype(floats.real_dtype(arithmetic)),
-        (pipeline, number, step.clip, step.shared),
+        (pipeline, t, step.clip, step.scalars),
     )
     weight: Any = None if leaf.param is None else weights.master(leaf.param, state.get("residual"))
     ctx = Context(t, pipeline.rate, pipeline.weight_decay, weight, shared)
@@ -107,7 +137,7 @@ def _update(
         target, residual = weights.round_compensated(exact, dtype, step.seed.coin)
         state["residual"] = _replaced(state["residual"], residual, step)
         output = target if apply else weights.update_between(leaf.param, target)
-    elif pipeline.rounding == "stochastic" and floats.is_half(dtype):
+    elif pipeline.rounding == "stochastic" and pipeline.rate is not None and floats.is_half(dtype):
         target = weights.round_stochastically(weight + update, dtype, noise)
         output = target if apply else weights.update_between(leaf.param, target)
     else:
@@ -165,6 +195,9 @@ def _through_rules(
         tallies |= rule.tally(new, ctx)
         update = rule.direction(update, old, new, ctx)
         passed.append((rule, old, new))
+    if "update_norm" in step.scalars:
+        same = cpu.computed_again(update, g, passed, ctx, step.number)
+        tallies[SQUARED_UPDATE] = total(abs_sq(jnp.where(step.is_row, same, 0)))
     return update, arrays, tallies
 
 

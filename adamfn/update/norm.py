@@ -42,9 +42,9 @@ class Norm(NamedTuple):
         return self.shrink * jnp.maximum(factor, 1), carry_nan(jnp.minimum(factor, 1), norm)
 
 
-def global_norm(grads: Sequence[Any]) -> Norm:
+def norm_of(grads: Sequence[Any]) -> Norm:
     """The norm of these gradients together. `Rows` among them must be merged."""
-    arrays = [jnp.asarray(g.values if isinstance(g, Rows) else g) for g in grads]
+    arrays = [jnp.asarray(g.values if isinstance(g, Rows) else g) for g in grads if g is not None]
     arrays = [g if jnp.issubdtype(g.dtype, jnp.inexact) else g.astype(jnp.float32) for g in arrays]
     dtypes = [real_dtype(widened(g.dtype)) for g in arrays] or [jnp.dtype("float32")]
     narrowest, widest = (pick(dtypes, key=lambda d: d.itemsize) for pick in (min, max))

@@ -1,7 +1,7 @@
 """One step over all trainable leaves: skip, accumulate, clip, then update each leaf."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,14 @@ from jax import Array, lax
 from adamfn import cpu
 from adamfn.rules.arithmetic import saturate
 from adamfn.rules.pipeline import Pipeline
-from adamfn.rules.rule import Context, Scalar
+from adamfn.rules.rule import Context, Rule, Scalar
 from adamfn.storage.noise import Seed
-from adamfn.trees.leaves import DType, flatten
+from adamfn.trees.leaves import DType
 from adamfn.trees.placement import keeping_places
-from adamfn.update import accumulate
+from adamfn.update import accumulate, average, metrics
 from adamfn.update.compiled import jit_for_pipelines
-from adamfn.update.leaf import Leaf, Outcome, Step, update_leaf
-from adamfn.update.norm import global_norm
+from adamfn.update.leaf import SQUARED_UPDATE, Leaf, Outcome, Step, update_leaf
+from adamfn.update.norm import Norm, norm_of
 from adamfn.update.rows import merged
 
 Arrays = dict[str, Array]
@@ -31,44 +31,57 @@ class Setup(NamedTuple):
         dtypes: Each leaf's weight's dtype.
         choices: Which pipeline each leaf takes.
         apply: Whether to return new weights rather than updates.
+        flush: Whether to end the window as it is, with no new gradient.
         shard_state: The mesh axis that the state is split over.
     """
 
     dtypes: tuple[DType, ...]
     choices: tuple[int, ...]
     apply: bool
+    flush: bool
     shard_state: str | None
 
 
 class Inputs(NamedTuple):
-    """What a compiled step is called with. Schedules are already evaluated."""
+    """What a compiled step is called with. Schedules are already evaluated.
+
+    Attributes:
+        weight: That of this call's gradients in their window.
+        scalars: The state's counters, its rules' shared scalars, and its options' figures.
+    """
 
     pipelines: Sequence[Pipeline]
     clip_norm: Scalar | None
     accumulate: int | Array | None
-    counters: Arrays
-    shared: Arrays
+    weight: Scalar | None
+    ema: Scalar | None
+    scalars: Arrays
     leaves: list[Leaf]
 
 
-class NewState(NamedTuple):
-    """The state's counters, its rules' scalars, and each leaf's arrays."""
+class Results(NamedTuple):
+    """Each leaf's update or new weight, the state's scalars, and each leaf's arrays."""
 
-    counters: Arrays
-    shared: Arrays
-    leaves: list[Arrays]
+    outputs: list[Array]
+    scalars: Arrays
+    states: list[Arrays]
 
 
-def take_step(setup: Setup, inputs: Inputs) -> tuple[list[Array], NewState]:
-    """Each leaf's update or new weight, and the new state. All are placed as the old ones were."""
+def take_step(setup: Setup, inputs: Inputs) -> Results:
+    """The results are placed on devices as the old weights and state were."""
     # Compiled also when the caller does not jit, which saves a dispatch for every operation.
     return _compiled_step(inputs.pipelines)(setup, inputs)
 
 
-def _placed_step(setup: Setup, inputs: Inputs) -> tuple[list[Array], NewState]:
+def _placed_step(setup: Setup, inputs: Inputs) -> Results:
+    def step(inputs: Inputs) -> tuple[list[Array], tuple[Arrays, list[Arrays]]]:
+        results = _step(setup, inputs)
+        return results.outputs, (results.scalars, results.states)
+
     weights = [leaf.shaped_like for leaf in inputs.leaves]
-    state = NewState(inputs.counters, inputs.shared, [leaf.state for leaf in inputs.leaves])
-    return keeping_places(lambda x: _step(setup, x), inputs, weights, state, setup.shard_state)
+    state = inputs.scalars, [leaf.state for leaf in inputs.leaves]
+    outputs, state = keeping_places(step, inputs, weights, state, setup.shard_state)
+    return Results(outputs, *state)
 
 
 _compiled_step = jit_for_pipelines(_placed_step, 0)
@@ -76,84 +89,115 @@ _compiled_step = jit_for_pipelines(_placed_step, 0)
 _compiled_leaf = jit_for_pipelines(update_leaf, 3, 4)
 
 
-def _step(setup: Setup, inputs: Inputs) -> tuple[list[Array], NewState]:
-    counters = dict(inputs.counters)
-    number = optax.safe_increment(counters["count"])
+def _step(setup: Setup, inputs: Inputs) -> Results:
+    scalars = dict(inputs.scalars)
     leaves = [
         Leaf(merged(grad, param), None if param is None else param.astype(dtype), state)
         for (grad, param, state), dtype in zip(inputs.leaves, setup.dtypes, strict=True)
     ]
 
     go = norm = None
-    if "total_notfinite" in counters:
-        norm = global_norm([leaf.grad for leaf in leaves if leaf.grad is not None])
-        go, skipped = norm.finite, counters["total_notfinite"]
-        counters["total_notfinite"] = jnp.where(go, skipped, optax.safe_increment(skipped))
+    if "total_notfinite" in scalars:
+        norm = norm_of([leaf.grad for leaf in leaves])
+        go, skipped = norm.finite, scalars["total_notfinite"]
+        scalars["total_notfinite"] = jnp.where(go, skipped, optax.safe_increment(skipped))
 
     means: list[Arrays] = [{} for _ in leaves]
     if inputs.accumulate is not None:
-        seen = counters["mini_step"]
-        seed = Seed.at(number, seen + 1)
+        entry, go, window = _window(setup, inputs, go)
+        scalars, norm = scalars | window, None
         for i, leaf in enumerate(leaves):
             store = accumulate.store_for(inputs.pipelines[setup.choices[i]].moments)
-            old = leaf.state.pop(store.field)
-            means[i][store.field], mean = accumulate.added(store, old, leaf.grad, seen, go, seed)
-            leaves[i] = leaf._replace(grad=mean)
-        seen += 1 if go is None else go.astype(seen.dtype)
-        go, norm = seen >= jnp.asarray(inputs.accumulate).astype(seen.dtype), None
-        counters["mini_step"] = jnp.where(go, 0, seen)
-    counters["count"] = number if go is None else jnp.where(go, number, counters["count"])
+            mean = leaf.state.pop(store.field)
+            mean = mean if setup.flush else accumulate.added(store, mean, leaf.grad, entry)
+            means[i], leaves[i] = (
+                {store.field: mean},
+                leaf._replace(grad=accumulate.mean_of(store, mean)),
+            )
 
-    clip = None
-    if inputs.clip_norm is not None:
-        clip = (norm or global_norm([x.grad for x in leaves])).clip_factors(inputs.clip_norm)
-
-    def update(go: Array | None) -> tuple[list[Array], Arrays, list[Arrays]]:
-        step = Step(number, Seed.at(number), clip, inputs.shared, go, number)
-        outcomes = _each_leaf(setup, inputs, step, leaves)
-        shared = _concluded(inputs.pipelines[0], step, outcomes)
-        return [x.output for x in outcomes], shared, [x.state for x in outcomes]
+    if norm is None and (inputs.clip_norm is not None or "grad_norm" in scalars):
+        norm = norm_of([leaf.grad for leaf in leaves])
 
     if inputs.accumulate is not None and setup.apply:
         # Within a window this touches neither weights nor moments. `update` cannot branch so:
         # its zeros would have to be written out.
-        idle = [x.param for x in leaves], inputs.shared, [x.state for x in leaves]
-        outputs, shared, states = lax.cond(go, lambda: update(None), lambda: idle)
+        idle = Results([x.param for x in leaves], scalars, [x.state for x in leaves])
+        new = lax.cond(
+            go, lambda: _update(setup, inputs, scalars, leaves, norm, None), lambda: idle
+        )
     else:
-        outputs, shared, states = update(go)
-    states = [state | mean for state, mean in zip(states, means, strict=True)]
-    return outputs, NewState(counters, shared, states)
+        new = _update(setup, inputs, scalars, leaves, norm, go)
+    return new._replace(states=[x | mean for x, mean in zip(new.states, means, strict=True)])
 
 
-def _each_leaf(setup: Setup, inputs: Inputs, step: Step, leaves: list[Leaf]) -> list[Outcome]:
+def _window(
+    setup: Setup, inputs: Inputs, finite: Array | None
+) -> tuple[accumulate.Entry, Array, Arrays]:
+    """How this call's gradients enter the window, whether it ends, and its new scalars."""
+    seen, new = inputs.scalars["mini_step"], {}
+    share = 1 / (seen + 1).astype(float)
+    if inputs.weight is not None:
+        old = inputs.scalars["window_weight"]
+        weight = jnp.asarray(inputs.weight).astype(old.dtype)
+        # A negative weight cannot be refused under jit. It shows as NaN.
+        total = jnp.where(seen == 0, 0, old) + jnp.where(weight < 0, jnp.nan, weight)
+        share = weight / jnp.where(total == 0, 1, total)
+        new["window_weight"] = total if finite is None else jnp.where(finite, total, old)
+    entry = accumulate.Entry(seen == 0, share, finite, Seed.at(inputs.scalars["count"], seen + 1))
+    seen += 1 if finite is None else finite.astype(seen.dtype)
+    ends = ~entry.is_first if setup.flush else seen >= jnp.asarray(inputs.accumulate).astype(int)
+    return entry, ends, new | {"mini_step": jnp.where(ends | setup.flush, 0, seen)}
+
+
+def _update(
+    setup: Setup,
+    inputs: Inputs,
+    scalars: Arrays,
+    leaves: list[Leaf],
+    norm: Norm | None,
+    go: Array | None,
+) -> Results:
+    """Update each leaf, and then the scalars that a whole step changes."""
+    number = optax.safe_increment(scalars["count"])
+    clip = None if norm is None or inputs.clip_norm is None else norm.clip_factors(inputs.clip_norm)
+    step = Step(number, Seed.at(number), clip, scalars, go, number)
     outcomes = []
     for i, leaf in enumerate(leaves):
         pipeline, own = inputs.pipelines[setup.choices[i]], step
-        if inputs.leaves[i].grad is None:
-            had_one = accumulate.had_gradient(leaf.grad)
-            own = step._replace(go=had_one if step.go is None else step.go & had_one)
+        if inputs.leaves[i].grad is None and leaf.grad is not None:
+            own = step._replace(had_gradient=accumulate.had_gradient(leaf.grad))
         outcomes.append(_compiled_leaf(pipeline)(pipeline, own, leaf, setup.dtypes[i], setup.apply))
         step = step._replace(turn=cpu.after(step.turn, outcomes[-1].state.get("residual")))
-    return outcomes
+
+    new = {"count": number} | _concluded(inputs.pipelines, step, outcomes)
+    if inputs.ema is not None:
+        new["average_weight"] = average.next_total(scalars["average_weight"], inputs.ema)
+    if norm is not None and "grad_norm" in scalars:
+        squares = [x.tallies[SQUARED_UPDATE] for x in outcomes if x.tallies]
+        new |= metrics.figures(inputs.pipelines[0].rate, norm, squares)
+    new = {name: x.astype(scalars[name].dtype) for name, x in new.items()}
+    new = new if go is None else {name: jnp.where(go, x, scalars[name]) for name, x in new.items()}
+    return Results([x.output for x in outcomes], scalars | new, [x.state for x in outcomes])
 
 
-def _concluded(pipeline: Pipeline, step: Step, outcomes: Sequence[Outcome]) -> Arrays:
+def _concluded(pipelines: Sequence[Pipeline], step: Step, outcomes: Sequence[Outcome]) -> Arrays:
     """The rules' shared scalars after this step."""
-    old = dict(step.shared)
-    if not old or not outcomes:
-        return old
-    dtype = next(iter(old.values())).dtype
-    pipeline, t, tallies = jax.tree.map(
-        lambda x: jnp.asarray(x).astype(dtype),
-        (pipeline, step.number, [x.tallies for x in outcomes]),
-    )
-    sums = jax.tree.map(lambda *terms: saturate(sum(terms[1:], terms[0])), *tallies)
-    ctx = Context(t, pipeline.rate, None, None, old)
-    new = {name: x for rule in pipeline.rules for name, x in rule.conclude(sums, ctx).items()}
-    return new if step.go is None else {k: jnp.where(step.go, new[k], old[k]) for k in old}
-
-
-def gradient_norm(grads: Any, params: Any) -> Array:
-    """The global norm of a tree of gradients, some of which may be `Rows`."""
-    weights, structure = flatten(params)
-    return global_norm(list(map(merged, structure.flatten_up_to(grads), weights))).value
+    new: Arrays = {}
+    for pipeline, rule in ((x, rule) for x in pipelines for rule in x.rules):
+        if rule.shared().keys() <= new.keys():
+            continue
+        dtype = step.scalars[next(iter(rule.shared()))].dtype
+        tallies = [x.tallies for x in outcomes if x.tallies.keys() - {SQUARED_UPDATE}]
+        if type(rule).tally is not Rule.tally and not tallies:
+            continue
+        rule, t, rate, tallies = jax.tree.map(
+            lambda x, dtype=dtype: jnp.asarray(x).astype(dtype),
+            (rule, step.number, pipeline.rate, tallies),
+        )
+        names = {name for terms in tallies for name in terms}
+        sums = {
+            k: saturate(sum((x[k] for x in tallies if k in x), jnp.zeros((), dtype)))
+            for k in sorted(names)
+        }
+        new |= rule.conclude(sums, Context(t, rate, None, None, step.scalars))
+    return new

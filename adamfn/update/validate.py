@@ -1,11 +1,13 @@
 """Checks that a leaf's gradient, weight and state belong together. They run at trace time."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
 from adamfn.rules.pipeline import SCHEDULED, Pipeline
+from adamfn.rules.rule import Rule
 from adamfn.storage.floats import is_complex, widened
 from adamfn.trees.leaves import Aval, aval
 from adamfn.trees.placement import varying_axes
@@ -13,12 +15,17 @@ from adamfn.trees.rows import Rows, dense_aval
 from adamfn.update.leaf import Leaf
 
 
-def check_without_params(pipeline: Pipeline, has_residuals: bool) -> None:
+def check_without_params(pipeline: Pipeline, state: Any) -> None:
+    def holds(field: str) -> bool:
+        return bool(jax.tree.leaves(getattr(state, field, None)))
+
+    rounds = pipeline.rate is not None
     reasons = {
         "Weight decay": pipeline.weight_decay is not None or pipeline.l2 is not None,
         "This optimizer": any(rule.needs_params for rule in pipeline.rules),
-        "Stochastic rounding": pipeline.rounding == "stochastic",
-        "Compensation for bfloat16 and float16 weights": has_residuals,
+        "Stochastic rounding": rounds and pipeline.rounding == "stochastic",
+        "Compensation for bfloat16 and float16 weights": rounds and holds("residual"),
+        "An average of the weights": holds("average"),
     }
     for reason, applies in reasons.items():
         if applies:
@@ -37,7 +44,8 @@ def check_rates(pipeline: Pipeline, weight: Aval) -> None:
                 f"{weight.shape}"
             )
         for rule in (rule for rule in pipeline.rules if name == "rate" and rule.shared()):
-            raise ValueError(f"{rule.label()} needs one rate for all weights, not an array")
+            if type(rule).tally is not Rule.tally or any(map(np.ndim, jax.tree.leaves(rule))):
+                raise ValueError(f"{rule.label()} needs one rate for a whole leaf, not an array")
 
 
 def trained_as(leaf: Leaf, pipeline: Pipeline, has_params: bool) -> Aval | None:
@@ -48,6 +56,9 @@ def trained_as(leaf: Leaf, pipeline: Pipeline, has_params: bool) -> Aval | None:
     if leaf.grad is None and (mean := aval(leaf.window)):
         # Within a window it counts as zero, and the gradients before it must still be applied.
         grad = mean if mean.trainable else Aval(mean.shape, np.dtype("float32"))
+    elif leaf.grad is None and "average" in leaf.state:
+        # The weight stays where it is, but its average moves on.
+        grad = aval(leaf.state["average"])
     elif leaf.grad is None or (grad and grad.dtype == jax.dtypes.float0):
         return None
     param = aval(leaf.param) if has_params else _inferred_weight(pipeline, leaf, grad)
@@ -76,7 +87,7 @@ def check_gradient(leaf: Leaf, pipeline: Pipeline) -> None:
         for rule in (rule for rule in pipeline.rules if not (rule.elementwise and rule.lazy)):
             raise ValueError(
                 f"{rule.label()} needs the whole table at each step, so it cannot take Rows. "
-                "Give the table another optimizer with optax.partition"
+                "Give the table another optimizer in groups"
             )
     for rule in pipeline.rules:
         if rule.needs_whole_leaf and varying_axes(leaf.shaped_like):
@@ -86,13 +97,30 @@ def check_gradient(leaf: Leaf, pipeline: Pipeline) -> None:
             )
 
 
+def check_weight(weight: Any, is_weighted: bool) -> None:
+    if weight is None and is_weighted:
+        raise ValueError("With weighted=True, each call needs weight=, such as its token count.")
+    if weight is not None and not is_weighted:
+        raise ValueError("weight= needs an optimizer made with accumulate and weighted=True.")
+    if weight is not None and (
+        np.ndim(weight) or not (isinstance(weight, jax.core.Tracer) or 0 <= weight < np.inf)
+    ):
+        raise ValueError(f"weight must be one finite number that is not negative, got {weight}.")
+
+
+def check_frozen(leaf: Leaf) -> None:
+    for name in leaf.state:
+        raise ValueError(f"state.{name} holds an array, but the leaf is frozen. Call carry_over")
+
+
 def check_state(leaf: Leaf, param: Aval, expected: Mapping[str, Aval]) -> None:
     for name in {**expected, **leaf.state}:
         found = aval(leaf.state.get(name))
-        if found != expected.get(name):
+        # carry_over lets any leaf count its own steps, also row by row.
+        if found != expected.get(name) and not (name == "steps" and found):
             raise ValueError(
                 f"state.{name} holds {found or 'nothing'}, but a weight that is {param} needs "
-                f"{expected.get(name, 'nothing')}. Call init on parameters like these"
+                f"{expected.get(name, 'nothing')}. Call init or carry_over on such parameters"
             )
 
 
@@ -104,6 +132,6 @@ def _inferred_weight(pipeline: Pipeline, leaf: Leaf, grad: Aval | None) -> Aval 
     dtypes = [x.dtype for x in [*kept, grad] if x and x.trainable] or [np.dtype("float32")]
     dtype = max(dtypes, key=lambda d: (is_complex(d), d.itemsize))
     # A half-precision weight would have demanded params, unless this is a bare direction.
-    if pipeline.rounding:
+    if pipeline.rate is not None:
         return Aval(grad.shape, widened(dtype))
     return Aval(grad.shape, grad.dtype if widened(grad.dtype) == widened(dtype) else dtype)

@@ -1,0 +1,92 @@
+"""Which pipeline each of a model's leaves takes, by its group, its mask and its rule's routing."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adamfn.rules.pipeline import Pipeline
+from adamfn.rules.rule import Rule
+from adamfn.transform.plan import Group, Plan
+from adamfn.trees.leaves import aval, flatten, identity
+from adamfn.trees.paths import leaf_names, require_match, trainable_leaves
+
+
+class Assignment(NamedTuple):
+    """`choices` has the number of each leaf's pipeline, or None if its group is frozen."""
+
+    pipelines: list[Pipeline]
+    choices: list[int | None]
+
+
+def assign(plan: Plan, params: Any, count: Any = None) -> Assignment:
+    """With a `count`, schedules are evaluated for the step after it. The plan's own comes first."""
+    leaves, structure = flatten(params)
+    # Groups share a schedule's value, however many there are.
+    evaluated = functools.cache(
+        lambda own: own.pipeline if count is None else own.pipeline.at(count)
+    )
+    pipelines = [evaluated(plan)]
+    if not leaves or not (plan.groups or plan.mask or _routes(plan.pipeline)):
+        return Assignment(pipelines, [0] * len(leaves))
+    for pattern in (group.pattern for group in plan.groups):
+        require_match(pattern, params, "groups")
+
+    @functools.cache
+    def decays(own: Plan) -> list[bool]:
+        return jax.tree.leaves(own.mask.tree(params)) if own.mask else [True] * len(leaves)
+
+    @functools.cache
+    def routed(own: Plan) -> dict[int, tuple[Rule, ...]]:
+        if not _routes(own.pipeline) or not (infos := trainable_leaves(params)):
+            return {}
+        columns = [rule.assign(list(infos.values())) for rule in evaluated(own).rules]
+        return dict(zip(infos, zip(*columns, strict=True), strict=True))
+
+    numbers: dict[Any, int] = {(None, True, None, None): 0}
+    choices: list[int | None] = []
+    for i, path in enumerate(leaf_names(structure)):
+        group = plan.group_of(path)
+        if group and group.frozen:
+            choices.append(None)
+            continue
+        own = group.own if group and group.own else plan
+        rules, rank = routed(own).get(i), _rank(group, path, leaves[i])
+        key = group and id(group), decays(own)[i], rules and identity(rules), rank
+        if key not in numbers:
+            numbers[key] = len(pipelines)
+            pipeline = evaluated(own)
+            changes = {} if decays(own)[i] else {"weight_decay": None, "l2": None}
+            if group and group.scale is not None:
+                changes["rate"] = scaled(pipeline.rate, group.scale, rank)
+            pipelines.append(
+                dataclasses.replace(pipeline, rules=rules or pipeline.rules, **changes)
+            )
+        choices.append(numbers[key])
+    return Assignment(pipelines, choices)
+
+
+def scaled(rate: Any, scale: Any, rank: int | None = None) -> Any:
+    """`rate` times an `lr_scale`. A vector goes along the first of `rank` axes."""
+    if isinstance(scale, tuple):
+        scale = jnp.array(scale).reshape(-1, *[1] * ((rank or 1) - 1))
+    return (lambda count: rate(count) * scale) if callable(rate) else rate * scale
+
+
+def _routes(pipeline: Pipeline) -> bool:
+    return any(type(rule).assign is not Rule.assign for rule in pipeline.rules)
+
+
+def _rank(group: Group | None, path: str, leaf: Any) -> int | None:
+    """The leaf's number of axes, if its group has a scale for each layer along the first."""
+    kind = aval(leaf)
+    if not (group and isinstance(group.scale, tuple) and kind and kind.trainable):
+        return None
+    if kind.shape[:1] != (len(group.scale),):
+        raise ValueError(
+            f"The group {group.pattern.pattern!r} has an lr_scale for {len(group.scale)} layers, "
+            f"but {path} has shape {kind.shape}."
+        )
+    return len(kind.shape)

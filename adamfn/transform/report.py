@@ -1,0 +1,84 @@
+"""Questions about a run: its current rate, its last step's figures, and a gradient's norm."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from adamfn.rules.pipeline import value_at
+from adamfn.transform.assign import scaled
+from adamfn.transform.chain import plans_of
+from adamfn.transform.state import own_states
+from adamfn.trees.leaves import aval, flatten
+from adamfn.trees.paths import align, leaf_names, without_boxes
+from adamfn.trees.rows import Rows
+from adamfn.update.norm import norm_of
+from adamfn.update.rows import merged
+
+
+def learning_rate(opt: Any, state: Any, path: str | None = None) -> jax.Array:
+    """The rate that `opt`'s next step will use. `state` may be that of a chain around `opt`.
+
+    Args:
+        opt: An optimizer, or an `adamfn.chain` in which one link has a rate. What other links do
+            to its updates is not counted.
+        path: A leaf's path, such as "encoder/0/kernel", for the rate of that leaf's group. A
+            frozen leaf's is 0, and an `lr_scale` for each layer gives a vector.
+    """
+    plans = [plan for plan in plans_of(opt, "learning_rate") if plan.pipeline.rate is not None]
+    if len(plans) != 1:
+        raise ValueError(f"This transform has {'more than one' if plans else 'no'} learning rate.")
+    (plan,) = plans
+    found = [node for node in own_states(without_boxes(state)) if plan.owns(node)]
+    # The rounding at the end of a chain has the fields of plain gradient descent.
+    if not found or (len(found) > 1 and hasattr(opt.update, "plan")):
+        raise ValueError(f"Expected one state with the fields {plan.fields}, found {len(found)}.")
+    for tree in (getattr(found[0], name) for name in plan.trees[:1] if path is not None):
+        if path not in (paths := leaf_names(flatten(tree, lambda x: x is None)[1])):
+            raise ValueError(f"No leaf has the path {path!r}. The first are {paths[:5]}.")
+    group = None if path is None else plan.group_of(path)
+    rate = (group.own if group and group.own else plan).pipeline.rate
+    if group and (group.frozen or group.scale is not None):
+        rate = scaled(rate, 0.0 if group.frozen else group.scale)
+    return jnp.asarray(value_at(rate, found[0].count))
+
+
+def metrics(state: Any) -> dict[str, jax.Array]:
+    """The last whole step's figures, for an optimizer with `metrics=True`.
+
+    `state` may be that of a chain or wrapper around it.
+
+    Returns:
+        `step`, the steps taken; `learning_rate`, that step's, before any group's scale;
+        `grad_norm`, before clipping; `update_norm`, before rounding; and `skipped`, the gradients
+        that `skip_nonfinite` has left out so far.
+    """
+    found = [node for node in own_states(state) if "grad_norm" in node._fields]
+    if len(found) != 1:
+        raise ValueError(f"Expected one optimizer with metrics=True, found {len(found)}.")
+    fields = {"step": "count", "learning_rate": "last_rate", "grad_norm": "grad_norm"}
+    fields |= {"update_norm": "update_norm", "skipped": "total_notfinite"}
+    return {k: without_boxes(getattr(found[0], x, jnp.int32(0))) for k, x in fields.items()}
+
+
+def global_norm(grads: Any, params: Any = None) -> jax.Array:
+    """The norm of a tree of gradients as `clip_norm` takes it: in float32, without overflow.
+
+    Args:
+        grads: Arrays, `Rows` or None. Repeated rows are summed first.
+        params: Needed for `Rows` with negative indices or with padding, since only its table says
+            which rows those are. Without it a negative index gives NaN.
+    """
+    leaves, structure = flatten(grads, lambda x: x is None or isinstance(x, Rows))
+    tables = [None] * len(leaves) if params is None else align(structure, params, "the parameters'")
+
+    def summed(grad: Any, table: Any) -> Any:
+        if not isinstance(grad, Rows):
+            return grad if (kind := aval(grad)) and kind.dtype != jax.dtypes.float0 else None
+        if table is None:
+            indices, values = map(jnp.asarray, grad)
+            grad = Rows(indices, jnp.where((indices < 0).any(), jnp.nan, values))
+            table = jax.ShapeDtypeStruct((2**31 - 1, *values.shape[indices.ndim :]), values.dtype)
+        return merged(grad, table)
+
+    return norm_of(list(map(summed, leaves, tables))).value
