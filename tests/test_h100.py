@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from hlo import Program
-from recipes import RECIPES
+from recipes import FINE_TUNING, RECIPES
 from support import OPTIMIZERS, make, update_and_apply
 from trees import llama, size
 
@@ -39,6 +39,9 @@ def test_an_elementwise_rule_takes_one_pass_and_one_read_to_clip(name, dtype, op
     side = h100.Side(make(name, **options), step, jnp.dtype(dtype))
     params, state, grads = side.arguments(TWO_LEAVES)
     floor = 2 * nbytes((params, state)) + (1 + ("clip_norm" in options)) * nbytes(grads)
+    # A row's scale must be known before its codes: one more read of them and of the gradient.
+    if codes := getattr(state, "trace_scaled_8bit", None):
+        floor += nbytes((codes, grads))
     work, peak = h100.analysed(side, TWO_LEAVES)
     assert work.moved == pytest.approx(floor, abs=0.02 * size(TWO_LEAVES))
     assert peak == pytest.approx(nbytes((params, state, grads)), rel=0.002)
@@ -77,3 +80,25 @@ def test_the_benchmark_counts_bytes_between_cards():
     arguments = [jax.ShapeDtypeStruct((1024, 512), "float32")] * 2
     work = Program(card.compiled(train, arguments, 8, split=True).as_text()).work()
     assert work.exchanged == 4 * 1024 * 512
+
+
+@both_interfaces
+@pytest.mark.parametrize(
+    ("options", "added"),
+    [
+        ({"groups": {"a": {"lr_scale": 3, "b1": 0.5}, "b": {"lr_scale": [1, 2, 3]}}}, 0),
+        ({"ema": 0.999}, 8),
+        ({"metrics": True}, 0),
+    ],
+    ids=["groups", "ema", "metrics"],
+)
+def test_what_the_fine_tuning_options_add_to_clipped_adamw(options, added, step):
+    side = h100.Side(adamfn.adamw(1e-3, clip_norm=1.0, **options), step, jnp.float32)
+    moved = h100.analysed(side, TWO_LEAVES)[0].moved / size(TWO_LEAVES)
+    assert moved == pytest.approx(32 + added, abs=0.02)
+
+
+def test_a_chain_over_bfloat16_takes_one_pass():
+    for side in h100.sides(FINE_TUNING["chain"])[:2]:
+        moved = h100.analysed(side, TWO_LEAVES)[0].moved / size(TWO_LEAVES)
+        assert moved == pytest.approx(26, abs=0.02)

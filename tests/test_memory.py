@@ -5,7 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from recipes import RECIPES
+from recipes import FINE_TUNING, RECIPES
 from support import update_and_apply
 
 import adamfn
@@ -69,3 +69,11 @@ def test_a_backward_pass_costs_no_more_copies_than_with_optax(name):
         return len(re.findall(r"\[256,256\]\S* copy\(", lowered.compile().as_text()))
 
     assert copies(RECIPES[name].ours) <= copies(RECIPES[name].theirs)
+
+
+@pytest.mark.parametrize("step", [adamfn.step, update_and_apply])
+def test_groups_need_no_temporary(step):
+    params = dict.fromkeys(
+        ["embedding", "norm", "down", "up"], jax.ShapeDtypeStruct((512, 1024), "float32")
+    )
+    assert temporaries(FINE_TUNING["groups"].ours, step, params) < LEAF // 4

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from adamfn import cpu
 from adamfn.storage import weights
 from adamfn.storage.floats import is_half
 from adamfn.storage.noise import Noise, Seed
@@ -67,7 +68,8 @@ def on_masters(
     updates, new = opt.update(
         widened(grads), _for_masters(opt, state, masters), masters, **extra_args
     )
-    seed = Seed.at(own_states(new)[0].count)
+    turn = own_states(new)[0].count
+    seed = Seed.at(turn)
     kept: dict[tuple[int, str], jax.Array] = {}
 
     def stochastically(x: jax.Array, dtype: Any) -> jax.Array:
@@ -79,10 +81,12 @@ def on_masters(
         if not _is_half(weight):
             return optax.apply_updates(weight, update) if apply else update
         if path in residuals:
+            nonlocal turn
             link = residuals[path][0]
-            target, kept[link, path] = weights.round_compensated(
-                master + update, weight.dtype, seed.coin
-            )
+            exact = cpu.computed_once(master + update, turn)
+            target, residual = weights.round_compensated(exact, weight.dtype, seed.coin)
+            kept[link, path] = cpu.written(residual, residuals[path][1], turn)
+            turn = cpu.after(turn, kept[link, path])
         else:
             target = stochastically(master + update, weight.dtype)
         return target.astype(weight.dtype) if apply else weights.update_between(weight, target)

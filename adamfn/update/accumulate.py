@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from adamfn.rules.arithmetic import saturate
 from adamfn.rules.slot import Moments
@@ -39,14 +39,15 @@ def store_for(moments: Moments) -> Store:
     return Plain(SLOT) if moments == "full" else Lone(SLOT, True, 16)
 
 
-def mean_of(store: Store, stored: Array) -> Array:
-    return store.decode({store.field: stored})[SLOT]
+def as_gradient(stored: Array) -> Array:
+    """A stored mean as floats. The bits of a compact one are bfloat16's, so nothing is copied."""
+    return lax.bitcast_convert_type(stored, jnp.bfloat16) if stored.dtype == jnp.uint16 else stored
 
 
 @jax.jit(static_argnums=0)
 def added(store: Store, stored: Array, grad: Array | None, entry: Entry) -> Array:
     """The stored mean, with one more gradient."""
-    mean = mean_of(store, stored)
+    mean = store.decode({store.field: stored})[SLOT]
     share = entry.share.astype(mean.dtype)
     # A window's first gradient replaces the mean: no pass is spent on clearing it.
     if grad is None:

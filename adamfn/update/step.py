@@ -112,7 +112,7 @@ def _step(setup: Setup, inputs: Inputs) -> Results:
             mean = mean if setup.flush else accumulate.added(store, mean, leaf.grad, entry)
             means[i], leaves[i] = (
                 {store.field: mean},
-                leaf._replace(grad=accumulate.mean_of(store, mean)),
+                leaf._replace(grad=accumulate.as_gradient(mean)),
             )
 
     if norm is None and (inputs.clip_norm is not None or "grad_norm" in scalars):
