@@ -4,6 +4,7 @@ nav:
   - Optimizers and options: optimizers.md
   - Choosing an optimizer: guide.md
   - Coming from optax or PyTorch: switching.md
+  - Fine-tuning: finetuning.md
   - Low precision: precision.md
   - minimize: minimize.md
   - Sparse gradients: sparse.md

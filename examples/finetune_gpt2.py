@@ -8,21 +8,16 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import corpus
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
-import transformer
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from gpt2 import loss, pretrained, windows
 from tqdm.auto import trange
 
 import adamfn
 
-MODEL = "distilbert/distilgpt2"
 RATE = 1e-5
 EVERY = 10
 RUNS = {
@@ -34,29 +29,6 @@ RUNS = {
         jnp.bfloat16,
     ),
 }
-
-loss = jax.jit(functools.partial(transformer.loss, heads=12))
-
-
-def pretrained() -> Any:
-    """The checkpoint in bfloat16, so that every run starts from the same weights."""
-    arrays = load_file(hf_hub_download(MODEL, "model.safetensors"))
-
-    def array(name: str) -> np.ndarray:
-        return arrays[f"transformer.{name}"].astype(jnp.bfloat16)
-
-    def layer(name: str) -> dict[str, np.ndarray]:
-        weight = "scale" if "ln_" in name else "kernel"
-        return {weight: array(f"{name}.weight"), "bias": array(f"{name}.bias")}
-
-    parts = {"norm1": "ln_1", "qkv": "attn.c_attn", "out": "attn.c_proj"}
-    parts |= {"norm2": "ln_2", "up": "mlp.c_fc", "down": "mlp.c_proj"}
-    return {
-        "embedding": array("wte.weight"),
-        "position": array("wpe.weight"),
-        "blocks": [{k: layer(f"h.{i}.{name}") for k, name in parts.items()} for i in range(6)],
-        "norm": layer("ln_f"),
-    }
 
 
 def finetune(opt: Any, params: Any, batches: np.ndarray, held_out: np.ndarray) -> tuple[Any, int]:
@@ -81,9 +53,7 @@ def main() -> None:
     parser.add_argument("--figure", default="finetune.png")
     args = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-    words = " ".join(corpus.read(args.text).split())
-    train, held_out = corpus.split(np.array(tokenizer.encode(words).ids), 65)
+    train, held_out = windows(args.text)
     rng = np.random.default_rng(0)
     batches, held_out = rng.choice(train, (args.steps, 2)), rng.permutation(held_out)[:12]
     start = pretrained()

@@ -8,11 +8,16 @@ import sys
 from pathlib import Path
 
 import char_transformer
+import chex
 import corpus
 import digits
+import finetune_recipe
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
+import optax
 import pytest
+import transformer
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = {
@@ -48,6 +53,22 @@ def test_char_transformer_reads_an_ordinary_text_file():
     assert loss < 0.5
     with pytest.raises(ValueError, match="at least 650"):
         corpus.split(np.arange(99), 65)
+
+
+def test_the_fine_tune_resumes_exactly_and_leaves_its_embeddings():
+    start = optax.tree.cast(transformer.init(jax.random.key(0), 9, 64, 8, 1), "bfloat16")
+    data = [np.arange(4 * 65).reshape(4, 65) % 9] * 2
+
+    def run(folder, stop):
+        return finetune_recipe.fine_tune(
+            jax.jit(transformer.loss), start, data, Path(folder), 10, stop
+        )
+
+    run("resumed", 3)
+    resumed = run("resumed", 6)
+    chex.assert_trees_all_equal(resumed, run("whole", 6))
+    np.testing.assert_array_equal(resumed["embedding"], start["embedding"])
+    assert transformer.loss(resumed, data[1]) < transformer.loss(start, data[1])
 
 
 def run_example(name, *arguments):

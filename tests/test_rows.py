@@ -269,3 +269,10 @@ def test_a_boolean_mask_or_a_tied_table_is_refused():
         run(lambda p: p["t"][mask].sum(), mask)
     with pytest.raises(TypeError, match=r"t is named in lookups.*also used by dot_general"):
         run(lambda p: (p["t"] @ p["t"][IDS[0, 0]]).sum(), IDS)
+
+
+@pytest.mark.parametrize("chain", [optax.chain, adamfn.chain])
+def test_a_link_that_would_clip_the_indices_is_refused(chain):
+    opt = chain(optax.clip(1), adamfn.sgd(0.1))
+    with pytest.raises(ValueError, match="must come first"):
+        adamfn.step(opt, Rows(5, TABLE[0]), opt.init(TABLE), TABLE)

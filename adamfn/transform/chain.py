@@ -12,7 +12,7 @@ from adamfn.rules.rule import Context, Rate
 from adamfn.storage.moments import Values
 from adamfn.storage.weights import Rounding
 from adamfn.transform.masters import needs_masters, on_masters, widened
-from adamfn.transform.optimizer import Optimizer, Update, build
+from adamfn.transform.optimizer import Optimizer, Update, build, require_rows_first
 from adamfn.transform.plan import Plan
 from adamfn.update.validate import check_weight
 
@@ -59,6 +59,7 @@ class ChainUpdate:
         check_weight(
             weight, any(plan.weighted for plan in _plans(self.links)) and weight is not None
         )
+        require_rows_first(updates, state)
         opt = optax.chain(*map(given_weight, self.links))
         if params is not None and needs_masters(state, params):
             return on_masters(opt, updates, state, params, False, **extra_args)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import jax
 import optax
 
 from adamfn.rules.pipeline import Pipeline
@@ -15,8 +16,9 @@ from adamfn.transform.init import init
 from adamfn.transform.masters import needs_masters, on_masters
 from adamfn.transform.options import DEFAULTS, checked_options, is_zero
 from adamfn.transform.plan import Plan
-from adamfn.transform.state import State
+from adamfn.transform.state import State, own_states
 from adamfn.trees.masks import Mask
+from adamfn.trees.rows import Rows
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 Params = TypeVar("Params")
@@ -107,6 +109,14 @@ def require_rate(plan: Plan) -> None:
         )
 
 
+def require_rows_first(grads: Any, state: Any) -> None:
+    """optax's links would take the indices of `Rows` for gradients, and scale or clip them."""
+    leaves = jax.tree.leaves(grads, is_leaf=lambda x: isinstance(x, Rows))
+    has_rows = any(isinstance(x, Rows) for x in leaves)
+    if has_rows and type(state) is tuple and not own_states(state[:1]):
+        raise ValueError("Only adamfn's links can read Rows, so one of them must come first.")
+
+
 def step(opt: Any, grads: Any, state: S, params: Params, **extra_args: Any) -> tuple[Params, S]:
     """Update and apply in one call: returns `(params, state)`.
 
@@ -119,6 +129,7 @@ def step(opt: Any, grads: Any, state: S, params: Params, **extra_args: Any) -> t
     if isinstance(opt.update, Update):
         require_rate(opt.update.plan)
         return unpack.run(opt.update.plan, grads, state, params, True, extra_args.get("weight"))
+    require_rows_first(grads, state)
     if isinstance(opt, optax.GradientTransformation):
         opt = optax.with_extra_args_support(opt)
     if needs_masters(state, params):
