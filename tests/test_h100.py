@@ -55,9 +55,10 @@ def test_launches_are_within_a_tenth_of_optax(name):
     assert max(ours) <= 1.1 * theirs
 
 
-def test_the_smallest_recipe_takes_at_most_85_instructions():
-    *ours, theirs = map(h100.instructions, h100.sides(RECIPES["bfloat16-8bit-stochastic"]))
-    assert theirs < min(ours) and max(ours) <= 85
+def test_the_smallest_recipe_steps_in_at_most_85_instructions():
+    step, update, theirs = map(h100.instructions, h100.sides(RECIPES["bfloat16-8bit-stochastic"]))
+    # Through `update`, the difference of two weights is formed, rounded and added again.
+    assert theirs < step <= 85 and update <= step + 5
 
 
 @pytest.mark.parametrize(
@@ -102,3 +103,17 @@ def test_a_chain_over_bfloat16_takes_one_pass():
     for side in h100.sides(FINE_TUNING["chain"])[:2]:
         moved = h100.analysed(side, TWO_LEAVES)[0].moved / size(TWO_LEAVES)
         assert moved == pytest.approx(26, abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["adamw", "bfloat16", "bfloat16-8bit-stochastic"])
+def test_without_clipping_a_gradient_is_freed_once_its_layer_has_stepped(name):
+    def loss(weights, x):
+        for weight in weights.values():
+            x = x + jnp.tanh(x @ weight)
+        return x.astype("float32").sum()
+
+    side = h100.sides(RECIPES[name])[0]
+    params, state, grads = side.arguments({f"{i:02}": (4096, 4096) for i in range(16)})
+    arguments = params, state, jax.ShapeDtypeStruct((256, 4096), side.dtype)
+    program = card.compiled(lambda p, s, x: side.train(p, s, jax.grad(loss)(p, x)), arguments)
+    assert program.memory_analysis().temp_size_in_bytes < nbytes(grads) / 4

@@ -200,5 +200,6 @@ def test_noise_does_not_repeat_when_the_state_starts_again(dtype):
     new, _ = jax.lax.scan(
         lambda w, g: (final(opt, w, g), None), jnp.ones(1000, jnp.bfloat16), grads
     )
-    # Independent noise would spread the weights by 0.028.
-    assert f64(new).mean() == pytest.approx(0.8, abs=0.005) and abs(f64(new) - 0.8).max() < 0.15
+    assert f64(new).mean() == pytest.approx(0.8, abs=0.005) and f64(new).max() < 0.95
+    # Independent noise spreads the weights by 0.028. bfloat16 has few values to salt it with.
+    assert f64(new).std() < (0.03 if dtype == jnp.float32 else 0.05)

@@ -14,17 +14,11 @@ from jax import Array, lax
 from adamfn.storage.floats import to_bits
 from adamfn.trees.leaves import Shape
 
-# Multiples of 2**32 over the golden ratio spread as evenly as any can.
-_GOLDEN = np.uint32(0x9E3779B9)
-# The same for a bfloat16 gradient, whose bits meet only the low half of this.
-_GOLDEN_TWICE = np.uint32(0x9E379E37)
+# Multiples of the golden ratio spread as evenly as any can. Each half of this word is that ratio,
+# since the bits of a bfloat16 salt meet only the low half.
+_GOLDEN = np.uint32(0x9E379E37)
 # Any odd factor keeps words uniform. With this one, successive streams are uniform together.
 _NEXT_STREAM = np.uint32(0x915F77F5)
-
-
-def _axis_constant(axis: int) -> np.uint32:
-    """One of a fixed sequence of odd multipliers with well-spread bits."""
-    return np.uint32(pow(0x9E3779B97F4A7C15, axis + 2, 2**64) >> 32 | 1)
 
 
 def _scramble(x: Array) -> Array:
@@ -44,7 +38,8 @@ class Seed(NamedTuple):
         """`part` tells apart the calls within one step."""
         count, part = (jnp.asarray(x).astype(jnp.uint32) for x in (count, part))
         offset = _scramble(count + (part + 1) * _GOLDEN)
-        return cls(offset, _scramble(offset) | 1)
+        # The slope's low half is 1, so that it leaves a bfloat16 salt evenly spread.
+        return cls(offset, _scramble(offset) << 16 | 1)
 
     @property
     def coin(self) -> Array:
@@ -64,15 +59,16 @@ class Noise(NamedTuple):
         The salt is the gradient. It tells leaves apart, and runs that start their count again.
         """
         shape = salt.shape
-        # A random slope makes any two rows independent. One for each axis needs no flat index,
-        # which would overflow beyond 2**32 elements. A vector's elements count as rows.
-        starts = seed.offset
+        # Each index joins the salt before it is multiplied. A product of indices alone would be
+        # shared by leaves of one shape, and XLA would then update them all in one late kernel.
+        words = to_bits(salt.real.astype(jnp.float32)).astype(jnp.uint32)
+        # A random slope makes any two rows independent, with no flat index to overflow.
+        # A vector's elements count as rows.
         for axis in range(len(shape) - (len(shape) > 1)):
-            starts += _indices(shape, axis, rows) * (seed.slope * _axis_constant(axis))
-        words = to_bits(salt.real.astype(jnp.float32)).astype(jnp.uint32) * _GOLDEN_TWICE + starts
+            words = (words + _indices(shape, axis, rows)) * seed.slope
         if len(shape) > 1:
-            words += _indices(shape, len(shape) - 1, rows) * _GOLDEN
-        return cls(words)
+            words += _indices(shape, len(shape) - 1, rows)
+        return cls(words * _GOLDEN + seed.offset)
 
     def streams(self) -> Iterator["Noise"]:
         """More noise, for each further value that is rounded at the same element."""
@@ -87,6 +83,7 @@ class Noise(NamedTuple):
 
 
 def _indices(shape: Shape, axis: int, rows: Array | None) -> Array:
-    """Each element's index along `axis`, in an array that broadcasts to `shape`."""
-    index = rows if axis == 0 and rows is not None else lax.iota(jnp.uint32, shape[axis])
-    return jnp.expand_dims(index.astype(jnp.uint32), [i for i in range(len(shape)) if i != axis])
+    """Each element's index along `axis`."""
+    if axis == 0 and rows is not None:
+        return lax.broadcast_in_dim(rows.astype(jnp.uint32), shape, (0,))
+    return lax.broadcasted_iota(jnp.uint32, shape, axis)

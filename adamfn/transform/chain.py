@@ -56,9 +56,8 @@ class ChainUpdate:
             takes_it = link.update.plan.weighted if isinstance(link.update, Update) else False
             return link._replace(update=partial(link.update, weight=weight)) if takes_it else link
 
-        check_weight(
-            weight, any(plan.weighted for plan in _plans(self.links)) and weight is not None
-        )
+        if weight is not None:
+            check_weight(weight, any(plan.weighted for plan in _plans(self.links)))
         require_rows_first(updates, state)
         opt = optax.chain(*map(given_weight, self.links))
         if params is not None and needs_masters(state, params):

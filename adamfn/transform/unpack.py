@@ -39,7 +39,8 @@ def run(
     validate.check_weight(weight, plan.weighted and not flush)
     gradients, structure = flatten(grads, is_leaf=lambda x: x is None or isinstance(x, Rows))
     n = len(gradients)
-    if params is None and (plan.accumulate is not None or any(g is not None for g in gradients)):
+    is_idle = plan.accumulate is None and plan.ema is None and all(g is None for g in gradients)
+    if params is None and not is_idle:
         for pipeline in plan.pipelines:
             validate.check_without_params(pipeline, state)
     weights = [None] * n if params is None else align(structure, params, "the parameters'")
