@@ -81,14 +81,17 @@ def test_float32_follows_float64_at_any_scale(name):
     ],
 )
 def test_no_drift_in_100_000_steps(dtype, options, tolerance):
+    # Over 256 weights, stochastic rounding alone would move a bfloat16 mean by 0.8%.
+    width = 4096 if options.get("rounding") == "stochastic" and dtype == jnp.bfloat16 else 256
+
     def halves(dtype, options):
-        opt, table = adamfn.adam(1e-5, **options), 0.5 + normal(0, 4096 + 256)
+        opt, table = adamfn.adam(1e-5, **options), 0.5 + normal(0, 4096 + width)
 
         def step(t, carry):
-            grads = jax.lax.dynamic_slice(table, (t * 7 % 4096,), (256,))
+            grads = jax.lax.dynamic_slice(table, (t * 7 % 4096,), (width,))
             return adamfn.step(opt, grads, carry[1], carry[0])
 
-        start = jnp.ones(256, dtype)
+        start = jnp.ones(width, dtype)
         run = jax.jit(lambda first, carry: jax.lax.fori_loop(first, first + 50_000, step, carry))
         middle = run(0, (start, opt.init(start)))
         return np.diff([f64(x).mean() for x in (start, middle[0], run(50_000, middle)[0])])
