@@ -14,11 +14,11 @@ from tqdm.auto import tqdm
 from adamfn.training import batches, model
 from adamfn.training.lookups import Lookups
 from adamfn.training.loop import Carry, Inputs, Task, compiled
-from adamfn.training.result import Params, Reason, Result, StoppedEarly
+from adamfn.training.result import Reason, Result, StoppedEarly
 from adamfn.training.run import Run
 from adamfn.transform.arguments import Count, NonNegative, checked
 from adamfn.transform.averages import eval_params
-from adamfn.transform.optimizer import without_rate
+from adamfn.transform.optimizer import Params, without_rate
 
 # Ctrl-C and the progress bar wait for the chunk to end.
 _CHUNK_SECONDS = 0.5

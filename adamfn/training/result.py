@@ -1,12 +1,13 @@
 """What `minimize` returns."""
 
 import dataclasses
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal
 
 import numpy as np
 
+from adamfn.transform.optimizer import Params
+
 Reason = Literal["finished", "tolerance", "patience", "nonfinite", "interrupted", "exhausted"]
-Params = TypeVar("Params")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -1,17 +1,16 @@
 """The weights to evaluate, for optimizers that train at one point and average toward another."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from adamfn.transform.masters import master_weights
+from adamfn.transform.optimizer import Params
 from adamfn.transform.state import is_state, nodes_with
 from adamfn.trees.paths import by_name, map_named, without_boxes
 from adamfn.trees.placement import on_device
 from adamfn.update.average import with_newest
-
-Params = TypeVar("Params")
 
 # A field that only the state of a schedule-free optimizer has, adamfn's or optax's.
 _SCHEDULE_FREE = "weight_sum"

@@ -1,17 +1,14 @@
 """Ending a window of gradients before it is full."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from adamfn.transform import unpack
 from adamfn.transform.chain import ChainUpdate, plans_of
-from adamfn.transform.optimizer import Optimizer, require_rate, step
+from adamfn.transform.optimizer import Optimizer, Params, S, require_rate, step
 from adamfn.trees.paths import without_boxes
-
-Params = TypeVar("Params")
-S = TypeVar("S")
 
 
 def flush(opt: Any, state: S, params: Params) -> tuple[Params, S]:
