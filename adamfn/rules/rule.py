@@ -9,6 +9,7 @@ from jax import Array
 
 from adamfn.rules.slot import Slot
 from adamfn.storage.moments import Values
+from adamfn.trees.masks import Mask
 from adamfn.trees.paths import LeafInfo
 
 __all__ = ["Context", "Rate", "Rule", "Scalar", "Schedule", "Values", "WeightDecay"]
@@ -89,6 +90,10 @@ class Rule:
     def assign(self, leaves: Sequence[LeafInfo]) -> Sequence["Rule"]:
         """The rule that stands in for this one at each of a model's trainable leaves."""
         return [self] * len(leaves)
+
+    def where(self) -> Mask | None:
+        """The leaves that the rule acts on, or None for all. The others skip it."""
+        return None
 
     def label(self) -> str:
         """The name that `describe` shows."""

@@ -43,7 +43,12 @@ def assign(plan: Plan, params: Any, count: Any = None) -> Assignment:
         if not _routes(own.pipeline) or not (infos := trainable_leaves(params)):
             return {}
         columns = [rule.assign(list(infos.values())) for rule in evaluated(own).rules]
-        return dict(zip(infos, zip(*columns, strict=True), strict=True))
+        masks = [rule.where() for rule in own.pipeline.rules]
+        acts = [jax.tree.leaves(x.tree(params)) if x else [True] * len(leaves) for x in masks]
+        return {
+            i: tuple(rule for rule, flags in zip(rules, acts, strict=True) if flags[i])
+            for i, rules in zip(infos, zip(*columns, strict=True), strict=True)
+        }
 
     numbers: dict[Any, int] = {(None, True, None, None): 0}
     choices: list[int | None] = []
@@ -76,7 +81,7 @@ def scaled(rate: Any, scale: Any, rank: int | None = None) -> Any:
 
 
 def _routes(pipeline: Pipeline) -> bool:
-    return any(type(rule).assign is not Rule.assign for rule in pipeline.rules)
+    return any(type(rule).assign is not Rule.assign or rule.where() for rule in pipeline.rules)
 
 
 def _rank(group: Group | None, path: str, leaf: Any) -> int | None:
