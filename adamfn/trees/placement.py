@@ -13,7 +13,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 def varying_axes(x: Any) -> tuple[str, ...]:
     """Inside shard_map, the mesh axes along which devices hold different parts of `x`."""
-    return tuple(sorted(jax.typeof(x).manual_axis_type.varying))
+
+    def varies_along(axis: str) -> bool:
+        # Mixing in a value that varies along the axis changes the type, unless it varied already.
+        flag, varying = jnp.any(x), lax.axis_index(axis) > 0
+        is_tracked = jax.typeof(varying) != jax.typeof(lax.psum(lax.axis_index(axis), axis) > 0)
+        return is_tracked and jax.typeof(flag | varying) == jax.typeof(flag)
+
+    return tuple(filter(varies_along, sorted(jax.sharding.get_abstract_mesh().manual_axes)))
 
 
 def across_devices(part: Array) -> Array:
