@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from adamfn.storage.floats import widened
 from adamfn.trees.leaves import DType, Shape
@@ -75,24 +75,29 @@ def evaluate(program: Any, arguments: Sequence[Any]) -> list[Any]:
         return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
 
     for equation in jaxpr.eqns:
-        results = _applied(equation, read(equation.invars))
-        results = results if equation.primitive.multiple_results else [results]
+        results = _applied(jaxpr, equation, read(equation.invars))
         values.update(zip(equation.outvars, results, strict=True))
     for table in (x for x in read(jaxpr.outvars) if isinstance(x, Table)):
         table.refuse("a function that returns it")
     return read(jaxpr.outvars)
 
 
-def _applied(equation: Any, operands: list[Any]) -> Any:
+def _applied(jaxpr: Any, equation: Any, operands: list[Any]) -> Sequence[Any]:
     name, params = equation.primitive.name, equation.params
     tables = [x for x in operands if isinstance(x, Table)]
-    if tables and name in _NESTING:
-        params = params | {_NESTING[name]: _retraced(params[_NESTING[name]], operands)}
-        operands = jax.tree.leaves(operands)
-    elif tables:
-        return _on_table(name, params, tables[0], operands[1:])
+    if not tables:
+        # JAX's own evaluator knows how to call each operation.
+        pairs = zip(equation.invars, operands, strict=True)
+        given = {var: x for var, x in pairs if not isinstance(var, Literal)}
+        alone = jaxpr.replace(
+            constvars=[], invars=list(given), outvars=equation.outvars, eqns=[equation]
+        )
+        return jaxpr_as_fun(ClosedJaxpr(alone, ()))(*given.values())
+    if name not in _NESTING:
+        return [_on_table(name, params, tables[0], operands[1:])]
+    params = params | {_NESTING[name]: _retraced(params[_NESTING[name]], operands)}
     with equation.ctx.manager:
-        return equation.primitive.bind(*operands, **equation.primitive.get_bind_params(params))
+        return equation.primitive.bind(*jax.tree.leaves(operands), **params)
 
 
 def _retraced(program: Any, operands: list[Any]) -> Any:
