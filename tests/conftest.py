@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 # Compiling is most of the time, and pytest already keeps every core busy.
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_num_cpu_devices", 4)
+# The oldest JAX has it under another name.
+if not hasattr(jax, "enable_x64"):
+    jax.enable_x64 = jax.experimental.enable_x64
 matplotlib.use("agg")
 settings.register_profile(
     "seeded", derandomize=True, max_examples=25, deadline=None, suppress_health_check=HealthCheck

@@ -1,5 +1,6 @@
 """Carrying a run's state over to a changed model, or to changed groups."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -146,7 +147,7 @@ def _grown_steps(taken: Array, old: Shape, new: Shape) -> Array:
     return jnp.pad(jnp.broadcast_to(jax.device_get(taken), known), padding)
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def _refitted(field: str, given: Arrays, wanted: Arrays) -> Array:
     """One of the `wanted` arrays, with the `given` values in its first rows and columns."""
 

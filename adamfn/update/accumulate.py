@@ -4,6 +4,7 @@ A gradient that is None counts as zero. A leaf that has only had None in this wi
 which no sum gives, and takes no step.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -44,7 +45,7 @@ def as_gradient(stored: Array) -> Array:
     return lax.bitcast_convert_type(stored, jnp.bfloat16) if stored.dtype == jnp.uint16 else stored
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def added(store: Store, stored: Array, grad: Array | None, entry: Entry) -> Array:
     """The stored mean, with one more gradient."""
     mean = store.decode({store.field: stored})[SLOT]
