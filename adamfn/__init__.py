@@ -8,18 +8,26 @@ from adamfn.optimizers.adadelta import adadelta
 from adamfn.optimizers.adafactor import adafactor
 from adamfn.optimizers.adagrad import adagrad, scale_by_rss
 from adamfn.optimizers.adam import adam, adamw, nadam, nadamw, scale_by_adam
-from adamfn.optimizers.adamax import adamax
+from adamfn.optimizers.adamax import adamax, adamaxw
+from adamfn.optimizers.adan import adan
 from adamfn.optimizers.ademamix import ademamix
+from adamfn.optimizers.adopt import adopt
 from adamfn.optimizers.amsgrad import amsgrad
 from adamfn.optimizers.lamb import lamb
+from adamfn.optimizers.lars import lars
 from adamfn.optimizers.lion import lion
 from adamfn.optimizers.matrix.muon import muon
 from adamfn.optimizers.matrix.soap import soap
+from adamfn.optimizers.novograd import novograd
 from adamfn.optimizers.prodigy import prodigy
 from adamfn.optimizers.radam import radam
 from adamfn.optimizers.rmsprop import rmsprop, scale_by_rms
-from adamfn.optimizers.schedule_free import schedule_free_adamw
+from adamfn.optimizers.rprop import rprop
+from adamfn.optimizers.schedule_free import schedule_free_adamw, schedule_free_sgd
 from adamfn.optimizers.sgd import sgd, trace
+from adamfn.optimizers.sign import sign_sgd, signum
+from adamfn.optimizers.sm3 import sm3
+from adamfn.optimizers.yogi import yogi
 from adamfn.training.lookups import value_and_sparse_grad
 from adamfn.training.minimize import minimize
 from adamfn.training.result import Result, StoppedEarly
@@ -41,8 +49,11 @@ __all__ = [
     "adagrad",
     "adam",
     "adamax",
+    "adamaxw",
     "adamw",
+    "adan",
     "ademamix",
+    "adopt",
     "amsgrad",
     "carry_over",
     "chain",
@@ -54,6 +65,7 @@ __all__ = [
     "from_optax",
     "global_norm",
     "lamb",
+    "lars",
     "learning_rate",
     "lion",
     "metrics",
@@ -61,18 +73,25 @@ __all__ = [
     "muon",
     "nadam",
     "nadamw",
+    "novograd",
     "plot",
     "prodigy",
     "pytorch",
     "radam",
     "rmsprop",
+    "rprop",
     "scale_by_adam",
     "scale_by_rms",
     "scale_by_rss",
     "schedule_free_adamw",
+    "schedule_free_sgd",
     "sgd",
+    "sign_sgd",
+    "signum",
+    "sm3",
     "soap",
     "step",
     "trace",
     "value_and_sparse_grad",
+    "yogi",
 ]

@@ -54,7 +54,8 @@ GROUPED = optax.chain(optax.clip_by_global_norm(1.0), optax.partition(PARTS, lab
 AVERAGED = optax.chain(CLIPPED, optax.GradientTransformation(lambda params: params, averaged))
 
 FAMILY = ["nadamw", "amsgrad", "adamax", "radam", "adabelief", "adadelta", "lion", "lamb"]
-FAMILY += ["adafactor", "ademamix", "schedule_free_adamw", "prodigy"]
+FAMILY += ["adafactor", "ademamix", "schedule_free_adamw", "prodigy", "adamaxw", "adan", "adopt"]
+FAMILY += ["lars", "novograd", "rprop", "schedule_free_sgd", "sign_sgd", "signum", "sm3", "yogi"]
 
 RECIPES = {
     "sgd": drop_in("sgd"),

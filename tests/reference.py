@@ -77,11 +77,107 @@ def amsgrad(p, grads, learning_rate, bias_correction_mu=True, bias_correction_nu
         yield p
 
 
-def adamax(p, grads, learning_rate, b1=0.9, b2=0.999, eps=1e-8):
+def adamax(p, grads, learning_rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.0):
     u = 0.0
     for t, g, m, _ in moments(grads, b1, b2):
         u = np.maximum(b2 * u, abs(g) + eps)
-        p = p - learning_rate / (1 - b1**t) * m / u
+        p = p - learning_rate * (m / (1 - b1**t) / u + weight_decay * p)
+        yield p
+
+
+def adamaxw(p, grads, learning_rate, weight_decay=1e-4):
+    return adamax(p, grads, learning_rate, weight_decay=weight_decay)
+
+
+def yogi(p, grads, learning_rate, b1=0.9, b2=0.999, eps=1e-3):
+    """Algorithm 2, with Adam's bias correction."""
+    v = 1e-6
+    for t, g, m, _ in moments(grads, b1, b2):
+        v = v - (1 - b2) * np.sign(v - abs(g) ** 2) * abs(g) ** 2
+        p = p - learning_rate * m / (1 - b1**t) / (np.sqrt(v / (1 - b2**t)) + eps)
+        yield p
+
+
+def adan(p, grads, learning_rate, b2=0.92, lookahead=0.08):
+    """Algorithm 1 with the authors' bias correction. There `lookahead` is 1 - beta2, or b2."""
+    beta1, beta2, beta3 = 0.02, 1 - b2, 0.01
+    m, v, n, last = 0.0, 0.0, 0.0, grads[0]
+    for k, g in enumerate(grads, 1):
+        m = (1 - beta1) * m + beta1 * g
+        v = (1 - beta2) * v + beta2 * (g - last)
+        n = (1 - beta3) * n + beta3 * abs(g + lookahead * (g - last)) ** 2
+        eta = learning_rate / (np.sqrt(n / (1 - (1 - beta3) ** k) + 1e-8) + 1e-8)
+        p = p - eta * (m / (1 - (1 - beta1) ** k) + lookahead * v / (1 - (1 - beta2) ** k))
+        last = g
+        yield p
+
+
+def adopt(p, grads, learning_rate, b1=0.9, b2=0.9999, eps=1e-6, use_clipping=True):
+    """Algorithm 2, or without the clip Algorithm 1."""
+    m, v = 0.0, abs(grads[0]) ** 2
+    yield p
+    for t, g in enumerate(grads[1:], 1):
+        u, c = g / np.maximum(np.sqrt(v), eps), t**0.25 if use_clipping else np.inf
+        m = b1 * m + (1 - b1) * np.clip(u.view(float), -c, c).view(u.dtype)
+        p = p - learning_rate * m
+        v = b2 * v + (1 - b2) * abs(g) ** 2
+        yield p
+
+
+def novograd(p, grads, learning_rate, b1=0.9, b2=0.25, eps=1e-6, weight_decay=0.0):
+    """Algorithm 1."""
+    m, v = 0.0, np.linalg.norm(grads[0]) ** 2
+    for g in grads:
+        v = b2 * v + (1 - b2) * np.linalg.norm(g) ** 2
+        m = b1 * m + g / (np.sqrt(v) + eps) + weight_decay * p
+        p = p - learning_rate * m
+        yield p
+
+
+def lars(p, grads, learning_rate, weight_decay=0.0, trust_coefficient=0.001, momentum=0.9):
+    """Algorithm 1, with the norm of the gradient plus the decay for the sum of their norms."""
+    v = 0.0
+    for g in grads:
+        g = g + weight_decay * p
+        local = trust_coefficient * np.linalg.norm(p) / np.linalg.norm(g)
+        v = momentum * v + learning_rate * local * g
+        p = p - v
+        yield p
+
+
+def signum(p, grads, learning_rate, beta=0.9):
+    for _, _, m, _ in moments(grads, beta, 0):
+        p = p - learning_rate * np.sign(m)
+        yield p
+
+
+def sign_sgd(p, grads, learning_rate):
+    return signum(p, grads, learning_rate, beta=0)
+
+
+def rprop(p, grads, learning_rate, min_step_size=1e-6, max_step_size=50.0, delayed=True):
+    """Igel and Hüsken's iRprop-. With `delayed`, a step waits for the next sign to agree."""
+    size, last, waiting = np.full(p.shape, learning_rate), 0.0, 0.0
+    for g in grads:
+        product = (np.conj(last) * g).real
+        size = np.where(product > 0, np.minimum(size * 1.2, max_step_size), size)
+        size = np.where(product < 0, np.maximum(size * 0.5, min_step_size), size)
+        last = np.where(product < 0, 0, g)
+        step = np.sign(last) * size
+        p, waiting = p - (waiting * (product >= 0) if delayed else step), step
+        yield p
+
+
+def sm3(p, grads, learning_rate, momentum=0.9, eps=1e-8):
+    """SM3-II. Its cover has a set for each index of each axis."""
+    cover = [np.indices(p.shape)[axis] == i for axis, n in enumerate(p.shape) for i in range(n)]
+    mu, m = np.zeros(len(cover)), 0.0
+    for g in grads:
+        nu = np.min([np.where(s, x, np.inf) for s, x in zip(cover, mu, strict=True)], axis=0)
+        nu = nu + abs(g) ** 2
+        mu = [nu[s].max() for s in cover]
+        m = momentum * m + (1 - momentum) * g / np.sqrt(nu + eps)
+        p = p - learning_rate * m
         yield p
 
 
@@ -165,6 +261,16 @@ def schedule_free_adamw(y, grads, learning_rate, b1=0.9, weight_decay=0.0, avera
         x = (1 - 1 / t) * x + z / t
         y = (1 - b1) * z + b1 * x
         yield x if average else y
+
+
+def schedule_free_sgd(y, grads, learning_rate, b1=0.9, weight_decay=0.0):
+    """Equations 3 to 5."""
+    x = z = y
+    for t, g in enumerate(grads, 1):
+        z = z - learning_rate * (g + weight_decay * y)
+        x = (1 - 1 / t) * x + z / t
+        y = (1 - b1) * z + b1 * x
+        yield y
 
 
 def prodigy(p, grads, learning_rate, estim_lr0=1e-6):

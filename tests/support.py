@@ -18,7 +18,15 @@ def _is_factory(x):
 FACTORIES = {name: x for name in adamfn.__all__ if _is_factory(x := getattr(adamfn, name))}
 OPTIMIZERS = [k for k, x in FACTORIES.items() if "learning_rate" in inspect.signature(x).parameters]
 DROP_INS = [name for name in FACTORIES if name not in ("muon", "soap")]
+SCHEDULE_FREE = ["schedule_free_adamw", "schedule_free_sgd"]
+# These read a whole leaf at once, and so are not elementwise.
+WHOLE_LEAF = ["adafactor", "lamb", "lars", "muon", "novograd", "prodigy", "sm3", "soap"]
+# One optimizer for each way in which a rule uses the shared step: elementwise, with sums over a
+# leaf, with slots of other shapes, with another rule for some leaves, and with shared scalars.
+# What the step does around any rule is tested on these, and a rule's own part on every rule.
+KINDS = ["adamw", "lamb", "adafactor", "muon", "prodigy", "schedule_free_adamw"]
 
+every_kind = pytest.mark.parametrize("name", KINDS)
 every_factory = pytest.mark.parametrize("name", FACTORIES)
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 HALVES = [jnp.bfloat16, jnp.float16]
@@ -28,6 +36,7 @@ def arguments(name, rate=0.01):
     """The least that makes `name` a transform with some state."""
     if name in OPTIMIZERS:
         extra = {"sgd": {"momentum": 0.9}, "prodigy": {"estim_lr0": 0.1}}
+        extra |= {"lars": {"trust_coefficient": 0.5}, "rprop": {"max_step_size": 0.02}}
         return {"learning_rate": rate} | extra.get(name, {})
     return {"decay": 0.9} if name == "trace" else {}
 
@@ -37,7 +46,18 @@ def make(name, rate=0.01, **options):
 
 
 def optax_factory(name):
-    return getattr(optax, name, None) or getattr(optax.contrib, name)
+    found = getattr(optax, name, None) or getattr(optax.contrib, name, None)
+    return found or pytest.skip(f"this optax has no {name}")
+
+
+def optax_s(name, **settings):
+    """optax's optimizer of this name. The test is skipped if an old optax cannot make it."""
+    factory = optax_factory(name)
+    for argument in settings.keys() - inspect.signature(factory).parameters.keys():
+        pytest.skip(f"this optax's {name} has no {argument}")
+    if name == "yogi" and factory(1.0).init(0.0)[0].mu:
+        pytest.skip("this optax starts Yogi's first moment at 1e-6")
+    return factory(**settings)
 
 
 def normal(seed, *shape, dtype=np.float32):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import every_optimizer, f64, make, normal, scan, trajectory, tree, update_and_apply
+from support import every_kind, f64, make, normal, scan, trajectory, tree, update_and_apply
 from test_frameworks import import_nnx
 from test_weights import assert_within
 
@@ -69,7 +69,7 @@ def mean_of(path, ema):
     return np.average(f64(path), 0, ema ** np.arange(len(path))[::-1])
 
 
-@every_optimizer
+@every_kind
 def test_ema_is_the_mean_of_the_weights_after_each_whole_step(name):
     options = {"ema": 0.8, "accumulate": 2, "skip_nonfinite": True}
     if name == "schedule_free_adamw":

@@ -7,7 +7,18 @@ import numpy as np
 import optax
 import pytest
 from flax import serialization
-from support import OPTIMIZERS, f64, final, in_float64, make, normal, scan, tree, update_and_apply
+from support import (
+    OPTIMIZERS,
+    SCHEDULE_FREE,
+    f64,
+    final,
+    in_float64,
+    make,
+    normal,
+    scan,
+    tree,
+    update_and_apply,
+)
 from test_devices import assert_close, assert_laid_out_alike, every_mesh, mesh, placed, train
 from test_frameworks import import_nnx
 
@@ -33,10 +44,8 @@ def test_an_unfrozen_leaf_takes_a_new_run_s_steps_and_the_rest_goes_on(step):
     close(actual["bias"], in_float64(final, optax.adam(0.01), params["bias"], LATE["bias"]))
 
 
-# These two weigh a step by all that went before it, in any leaf.
-@pytest.mark.parametrize(
-    "name", [x for x in OPTIMIZERS if x not in ("prodigy", "schedule_free_adamw")]
-)
+# These weigh a step by all that went before it, in any leaf.
+@pytest.mark.parametrize("name", [x for x in OPTIMIZERS if x not in ("prodigy", *SCHEDULE_FREE)])
 def test_every_rule_starts_a_reset_leaf_afresh(name):
     opt = make(name)
     params, state, _ = scan(opt, tree(0), LATE)

@@ -15,10 +15,10 @@ from jax.experimental import serialize_executable
 from support import (
     FACTORIES,
     HALVES,
-    OPTIMIZERS,
     all_finite,
     arguments,
     every_factory,
+    every_kind,
     every_optimizer,
     final,
     first_update,
@@ -56,7 +56,7 @@ def test_shapes_and_dtypes_never_change(name, dtype, options):
     assert hasattr(state, "_fields")
 
 
-@every_factory
+@every_kind
 def test_jitted_and_unjitted_agree_and_leave_inputs_alone(name):
     opt, params, grads = make(name), tree(0), tree(1)
     init_fn, update_fn = opt
@@ -65,9 +65,8 @@ def test_jitted_and_unjitted_agree_and_leave_inputs_alone(name):
     before = jax.tree.map(np.array, (grads, state, params))
     eager = update_fn(grads, state, params, value=1.0, anything="is ignored")
     close(jax.jit(update_fn)(grads, state, params), eager)
-    if name in OPTIMIZERS:
-        applied = optax.apply_updates(params, eager[0]), eager[1]
-        close(adamfn.step(opt, grads, state, params), applied)
+    applied = optax.apply_updates(params, eager[0]), eager[1]
+    close(adamfn.step(opt, grads, state, params), applied)
     chex.assert_trees_all_equal((grads, state, params), before)
 
 
@@ -89,7 +88,7 @@ def test_equal_optimizers_are_one_value_and_trace_once(name):
     assert opt != make(name, mask="bias")
 
 
-@every_factory
+@every_kind
 def test_scan_equals_a_loop(name):
     opt, params, grads = make(name), tree(0), tree(1, 3)
     expected = params, opt.init(params)
@@ -98,7 +97,7 @@ def test_scan_equals_a_loop(name):
     close(scan(opt, params, grads)[:2], expected)
 
 
-@every_optimizer
+@every_kind
 def test_step_equals_update_and_apply_with_every_option(name):
     opt, params, grads = make(name, **EVERYTHING), tree(0), tree(1, 5)
     close(scan(opt, params, grads, step=adamfn.step)[:2], scan(opt, params, grads)[:2])
@@ -126,7 +125,7 @@ def test_derivative_matches_finite_differences_and_is_finite_at_zero(name, x64):
     assert all_finite(slope(jnp.zeros_like(grads)))
 
 
-@every_factory
+@every_kind
 def test_inside_optax_wrappers(name):
     opt, params, grads = make(name), tree(0), tree(1)
     alone = first_update(opt, grads, params)

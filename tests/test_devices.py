@@ -4,13 +4,14 @@ import re
 
 import chex
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import OPTIMIZERS, every_optimizer, make, normal, update_and_apply
+from support import OPTIMIZERS, WHOLE_LEAF, make, normal, update_and_apply
 
 import adamfn
 from adamfn.cpu.only import SCOPE
@@ -20,7 +21,7 @@ every_mesh = pytest.mark.parametrize(
     "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
 )
 SPECS = {"bias": P("y"), "kernel": P("x", "y")}
-WHOLE = ["adafactor", "muon", "soap"]
+WHOLE = ["adafactor", "muon", "sm3", "soap"]
 COMPACT = {"moments": "8bit", "rounding": "stochastic"}
 
 
@@ -59,8 +60,14 @@ def collectives(opt, params):
     )
 
 
-@every_mesh
-@every_optimizer
+# Inside a step an explicit mesh is made automatic, so it tests both for a rule.
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *((x, AxisType.Explicit) for x in OPTIMIZERS),
+        *((x, AxisType.Auto) for x in ["adamw", *WHOLE_LEAF]),
+    ],
+)
 def test_results_and_layouts_do_not_depend_on_the_mesh(name, kind):
     opt = make(name, clip_norm=1.0, **{"adafactor": {"min_dim_size_to_factor": 2}}.get(name, {}))
     params = placed(model(0), mesh(kind))
@@ -118,7 +125,8 @@ def test_shard_state_needs_that_axis():
         adamfn.adam(0.1, shard_state="z").init(model(0))
 
 
-@every_optimizer
+# An elementwise rule cannot tell a part from the whole.
+@pytest.mark.parametrize("name", ["adamw", "schedule_free_adamw", *WHOLE_LEAF])
 def test_inside_shard_map(name):
     opt = make(name, clip_norm=1.0, skip_nonfinite=True)
 
@@ -168,6 +176,8 @@ def test_rows_into_a_sharded_table(kind):
 def test_state_in_host_memory_stays_there(step):
     opt, params = adamfn.adamw(lambda count: 0.1 / (1 + count)), model(0)
     state = jax.device_put(opt.init(params), jax.memory.Space.Host)
+    if state.count.sharding.memory_kind == "device":
+        pytest.skip("this JAX's CPU back end keeps nothing in host memory")
     for _ in range(2):
         params, state = step(opt, model(1), state, params)
     assert {x.sharding.memory_kind for x in jax.tree.leaves(state)} == {"pinned_host"}

@@ -132,6 +132,5 @@ def test_tree_map_params_reaches_every_array_but_the_scalars(name, moments):
     opt = make(name, moments=moments, mask="kernel")
     state = jax.eval_shape(opt.init, tree(0, dtype=jnp.bfloat16))
     marked = optax.tree_utils.tree_map_params(opt, lambda _: "param", state)
-    assert [x == "param" for x in jax.tree.leaves(marked)] == [
-        x.ndim > 0 for x in jax.tree.leaves(state)
-    ]
+    for field in marked:
+        assert all((x == "param") == isinstance(field, dict) for x in jax.tree.leaves(field))

@@ -6,17 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import DROP_INS, FACTORIES, arguments, f64, final, normal, optax_factory, scan, tree
+from flax import linen as nn
+from flax import serialization
+from support import DROP_INS, FACTORIES, arguments, f64, final, normal, optax_s, scan, tree
 
 import adamfn
 
 SCHEDULE = optax.linear_schedule(0.02, 0.001, 20)
 KERNEL = {"kernel": True, "bias": False}
-
-
-def drop_in(name, **settings):
-    settings = arguments(name) | settings
-    return pytest.param(FACTORIES[name](**settings), optax_factory(name)(**settings), id=name)
 
 
 def clipped(*opts):
@@ -28,15 +25,39 @@ def wrapped(wrap):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"),
+    ("name", "settings"),
     [
         # At b2 = 0.999 optax's float32 bias correction is too coarse to compare these two with.
-        *(drop_in(x, **{"b2": 0.9} if x in ("radam", "scale_by_adam") else {}) for x in DROP_INS),
-        drop_in("rmsprop", centered=True, momentum=0.9),
-        drop_in("rmsprop", centered=True, bias_correction=True, eps=0.1),
-        drop_in("adafactor", min_dim_size_to_factor=3, momentum=0.9),
-        drop_in("sgd", learning_rate=SCHEDULE),
-        drop_in("schedule_free_adamw", warmup_steps=12),
+        *((x, {"b2": 0.9} if x in ("radam", "scale_by_adam") else {}) for x in DROP_INS),
+        ("rmsprop", {"centered": True, "momentum": 0.9}),
+        ("rmsprop", {"centered": True, "bias_correction": True, "eps": 0.1}),
+        ("adafactor", {"min_dim_size_to_factor": 3, "momentum": 0.9}),
+        ("sgd", {"learning_rate": SCHEDULE}),
+        ("schedule_free_adamw", {"warmup_steps": 12}),
+        ("lars", {"trust_ratio_mask": KERNEL}),
+    ],
+)
+def test_a_drop_in_continues_optax_s_run(name, settings):
+    settings = arguments(name) | settings
+    test_the_continued_run_is_optax_s(FACTORIES[name](**settings), optax_s(name, **settings))
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.parametrize("shape", [(3,), (2, 3, 4)])
+@pytest.mark.parametrize(
+    "model", [lambda x: x, lambda x: [{"w": x}], lambda x: {"w": nn.Partitioned(x, ())}]
+)
+def test_sm3_s_vectors_are_joined_in_the_order_of_their_axes(model, shape, is_plain):
+    params, theirs = model(normal(0, *shape)), optax.sm3(0.1)
+    state = theirs.update(params, theirs.init(params))[1]
+    given = serialization.to_state_dict(state) if is_plain else state
+    (joined,) = jax.tree.leaves(adamfn.from_optax(adamfn.sm3(0.1), given, params).mu)
+    np.testing.assert_array_equal(joined, np.concatenate(jax.tree.leaves(state[0].mu)))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
         (
             adamfn.adamw(SCHEDULE, mask=KERNEL, clip_norm=1.0, skip_nonfinite=True),
             optax.apply_if_finite(clipped(optax.adamw(SCHEDULE, mask=KERNEL)), 3),

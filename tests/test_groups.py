@@ -11,7 +11,7 @@ import optax
 import pytest
 import torch_cases as cases
 from support import (
-    every_optimizer,
+    KINDS,
     f64,
     final,
     first_update,
@@ -91,7 +91,8 @@ def test_groups_and_the_average_equal_torch_s(x64):
     )
 
 
-@every_optimizer
+# The others leave the rate to `Rate`, as AdamW does.
+@pytest.mark.parametrize("name", [*KINDS, "soap", "rprop", "lars", "novograd"])
 def test_every_rule_takes_groups_and_serves_as_one(name):
     # As partitions, each group would have a Prodigy of its own, so there both leaves share one.
     scale = 1 if name == "prodigy" else 3

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from hlo import Program
 from recipes import FINE_TUNING, RECIPES
-from support import OPTIMIZERS, make, update_and_apply
+from support import OPTIMIZERS, WHOLE_LEAF, make, update_and_apply
 from trees import llama, size
 
 import adamfn
@@ -17,7 +17,6 @@ pytest.importorskip("jax_plugins.xla_cuda13", reason="needs the h100 extra")
 pytestmark = pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache")
 
 TWO_LEAVES = {"a": (2048, 4096), "b": (3, 1024, 4096)}
-WHOLE_LEAF = ["adafactor", "lamb", "muon", "prodigy", "soap"]
 FORMATS = [
     ("float32", {}),
     ("float32", {"moments": "16bit", "clip_norm": 1.0}),
@@ -32,9 +31,18 @@ def nbytes(tree):
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-@both_interfaces
-@pytest.mark.parametrize(("dtype", "options"), FORMATS, ids=str)
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in WHOLE_LEAF])
+# Every format and interface for each kind of store, and every rule in the widest and the narrowest.
+CASES = [
+    (name, *form, step)
+    for name in OPTIMIZERS
+    for form in FORMATS
+    for step in (adamfn.step, update_and_apply)
+    if name not in WHOLE_LEAF
+    and (name in ("adamw", "rmsprop", "sgd") or (step is adamfn.step and form in FORMATS[::4]))
+]
+
+
+@pytest.mark.parametrize(("name", "dtype", "options", "step"), CASES)
 def test_an_elementwise_rule_takes_one_pass_and_one_read_to_clip(name, dtype, options, step):
     side = h100.Side(make(name, **options), step, jnp.dtype(dtype))
     params, state, grads = side.arguments(TWO_LEAVES)

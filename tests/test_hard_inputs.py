@@ -138,9 +138,12 @@ Pair = collections.namedtuple("Pair", "a b")
 @every_optimizer
 def test_odd_leaves_and_containers(name):
     opt = make(name, clip_norm=100.0)
-    params = [Pair(1.0, np.ones(2)), (np.float32(1), np.ones((0, 3)), None), {}]
-    new, state = adamfn.step(opt, params, opt.init(params), params)
-    expected = final(opt, jnp.ones(()), jnp.ones(1))
+    params = [Pair(1.0, np.ones(1)), (np.float32(1), np.ones((0, 3)), None), {}]
+    # The first step of ADOPT and of Rprop moves nothing.
+    new, state = params, opt.init(params)
+    for _ in range(2):
+        new, state = adamfn.step(opt, params, state, new)
+    expected = final(opt, jnp.ones(()), jnp.ones(2))
     assert expected < 1
     chex.assert_trees_all_close(new, jax.tree.map(lambda p: p * expected, params), rtol=1e-6)
     assert jax.tree.structure(state) == jax.tree.structure(opt.init(params))

@@ -14,9 +14,10 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these by
 
 LEAF = 512 * 1024
 # Each sum over a leaf keeps partial sums that are an eighth of its size.
-SUMS = {"lamb": 1, "prodigy": 1, "adafactor": 3}
+SUMS = {"lamb": 1, "prodigy": 1, "adafactor": 3, "lars": 1, "novograd": 1}
 # These read a slot's old value after its new one is due. XLA may copy it, as it does for optax.
 COPIES = ["adadelta", "lion", "schedule_free_adamw", "adamw-mu-bfloat16"]
+COPIES += ["adan", "adopt", "rprop", "schedule_free_sgd", "sm3"]
 
 
 def temporaries(opt, step, params):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch_cases as cases
-from support import every_optimizer, make, normal, tree
+from support import every_kind, make, normal, tree
 from test_pytorch import RECORDED
 
 import adamfn
@@ -43,7 +43,7 @@ def test_a_window_ends_without_params():
     assert opt.update([None], opt.update([4.0], opt.init([0.0]))[1])[0] == [-2]
 
 
-@every_optimizer
+@every_kind
 def test_none_equals_zeros_in_a_window_that_has_a_gradient(name):
     opt, grads = make(name, accumulate=2, clip_norm=1.0), [tree(seed) for seed in range(1, 5)]
 

@@ -3,6 +3,7 @@
 import inspect
 
 import chex
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +16,12 @@ from support import (
     DROP_INS,
     FACTORIES,
     OPTIMIZERS,
+    SCHEDULE_FREE,
     arguments,
     in_float64,
     normal,
     optax_factory,
+    optax_s,
     trajectory,
     tree,
 )
@@ -27,6 +30,11 @@ import adamfn
 
 SCHEDULE = optax.warmup_cosine_decay_schedule(0.0, 0.02, 5, 40)
 KERNEL = {"kernel": True, "bias": False}
+
+
+def matrices(params):
+    return jax.tree.map(lambda p: p.ndim > 1, params)
+
 
 PAPER_CASES = [
     *((name, {"ns_steps": 10} if name == "muon" else {}) for name in OPTIMIZERS),
@@ -41,6 +49,13 @@ PAPER_CASES = [
     ("prodigy", {"estim_lr0": 1.0}),
     ("muon", {"ns_steps": 10, "neuron_beta": None, "beta": 0.8}),
     ("soap", {"precondition_frequency": 3, "b1": 0.8}),
+    ("adan", {"lookahead": 0.92}),
+    ("adopt", {"use_clipping": False, "b2": 0.5, "eps": 0.3}),
+    ("lars", {"weight_decay": 0.3, "trust_coefficient": 0.5}),
+    ("novograd", {"weight_decay": 0.3, "b2": 0.9}),
+    ("rprop", {"delayed": False, "min_step_size": 0.002, "max_step_size": 0.015}),
+    ("schedule_free_sgd", {"b1": 0.5, "weight_decay": 0.1}),
+    ("yogi", {"b2": 0.7}),
     ("sgd", {"momentum": 0.9}),
     ("sgd", {"momentum": 0.8, "nesterov": True}),
     ("adagrad", {"initial_accumulator_value": 0.0, "eps": 1e-3}),
@@ -50,11 +65,17 @@ PAPER_CASES = [
 
 OPTAX_CASES = [
     *((name, {}) for name in DROP_INS),
-    *(
-        (name, {"learning_rate": SCHEDULE})
-        for name in OPTIMIZERS
-        if name in DROP_INS and name != "prodigy"
-    ),
+    # Where the rate enters matters only if something comes after it.
+    *((x, {"learning_rate": SCHEDULE}) for x in ["adamw", "adafactor", "lars", *SCHEDULE_FREE]),
+    ("adamaxw", {"weight_decay": 0.5, "mask": KERNEL}),
+    ("adan", {"b1": 0.5, "b2": 0.6, "b3": 0.7, "eps": 0.1, "weight_decay": 0.5, "mask": KERNEL}),
+    ("adopt", {"nesterov": True, "b2": 0.9, "clip_value_fn": lambda count: 0.1 * count}),
+    ("lars", {"weight_decay": 0.5, "weight_decay_mask": KERNEL, "trust_ratio_mask": matrices}),
+    ("lars", {"weight_decay": 0.5, "weight_decay_mask": False, "eps": 0.5, "nesterov": True}),
+    ("lars", {"weight_decay": 0.5, "trust_ratio_mask": False}),
+    ("novograd", {"weight_decay": 0.5, "eps_root": 0.1, "learning_rate": SCHEDULE}),
+    ("rprop", {"eta_minus": 0.75, "eta_plus": 1.5, "min_step_size": 0.005}),
+    ("schedule_free_sgd", {"warmup_steps": 7, "weight_decay": 0.1, "weight_lr_power": 1.0}),
     ("prodigy", {"learning_rate": optax.linear_schedule(1.0, 0.1, 40)}),
     ("amsgrad", {"bias_correction_mu": False, "bias_correction_nu": False, "eps_root": 0.1}),
     ("radam", {"nesterov": True, "b2": 0.9, "threshold": 6.0}),
@@ -99,7 +120,7 @@ def test_follows_the_paper(name, settings, dtype, x64):
 @pytest.mark.parametrize(("name", "settings"), OPTAX_CASES)
 def test_gives_optax_numbers_in_float32(name, settings):
     settings, params, grads = arguments(name) | settings, tree(0), tree(1, 40)
-    expected = in_float64(trajectory, optax_factory(name)(**settings), params, grads)
+    expected = in_float64(trajectory, optax_s(name, **settings), params, grads)
     actual = trajectory(FACTORIES[name](**settings), params, grads)
     scale = max(abs(x).max() for x in jax.tree.leaves(expected))
     chex.assert_trees_all_close(actual, expected, rtol=0, atol=8 * 2.0**-23 * scale)
@@ -124,12 +145,14 @@ def test_a_narrow_first_moment_is_rounded_as_in_optax(name, settings):
 def test_takes_optax_arguments_in_order_with_its_defaults(name):
     ours = list(inspect.signature(FACTORIES[name]).parameters.values())
     theirs = inspect.signature(optax_factory(name)).parameters.values()
-    assert [(p.name, p.kind, p.default) for p in ours[: len(theirs)]] == [
-        (p.name, p.kind, p.default) for p in theirs
-    ]
+
+    def facts(p):
+        return p.name, p.kind, p.default(jnp.int32(81)) if p.name.endswith("_fn") else p.default
+
+    assert list(map(facts, ours[: len(theirs)])) == list(map(facts, theirs))
 
 
-@pytest.mark.parametrize("name", ["lamb", "adafactor"])
+@pytest.mark.parametrize("name", ["lamb", "lars", "adafactor"])
 def test_relative_steps_move_a_weight_of_zero_as_in_optax(name):
     opts = FACTORIES[name](0.1), optax_factory(name)(0.1)
     paths = (trajectory(opt, jnp.zeros(3), normal(1, 5, 3)) for opt in opts)
@@ -201,3 +224,32 @@ def test_a_decay_near_1_loses_no_digits(make, b2):
 def test_an_array_as_the_rate_or_the_decay_broadcasts_as_in_optax(settings):
     paths = (trajectory(x.adamw(b2=0.9, **settings), tree(0), tree(1, 9)) for x in (adamfn, optax))
     chex.assert_trees_all_close(*paths, atol=1e-6)
+
+
+@hypothesis.settings(max_examples=6)
+@given(st.lists(st.integers(1, 4), max_size=4), st.integers(0, 999))
+def test_sm3_follows_the_paper_for_any_shape(shape, seed):
+    grads = normal(seed, 6, *shape)
+    # A scalar has no axis to cover, so it is compared as a vector.
+    start = np.zeros(shape or 1)
+    expected = reference.run(reference.sm3, start, grads.reshape(6, *start.shape), learning_rate=1)
+    actual = trajectory(adamfn.sm3(1.0), jnp.zeros(shape), grads)
+    np.testing.assert_allclose(actual.ravel(), expected.ravel(), atol=1e-6)
+
+
+def test_rprop_steps_at_once_without_the_delay_and_refuses_a_schedule():
+    path = trajectory(adamfn.rprop(0.1, delayed=False), 0.0, jnp.array([1.0, 1, 1, -1, 1]))
+    np.testing.assert_allclose(np.diff(path, prepend=0), [-0.1, -0.12, -0.144, 0, -0.072], 1e-6)
+    with pytest.raises(TypeError, match="cannot be a schedule"):
+        adamfn.rprop(SCHEDULE)
+
+
+def test_lars_takes_patterns_as_masks_also_when_injected():
+    def path(make, mask):
+        opt = make(0.1, 0.5, weight_decay_mask=mask, trust_ratio_mask=mask)
+        return trajectory(opt, tree(0), tree(1, 5))
+
+    expected = path(optax.lars, KERNEL)
+    for mask in ("kernel", matrices):
+        actual = path(optax.inject_hyperparams(adamfn.lars), mask)
+        chex.assert_trees_all_close(actual, expected, atol=1e-6)

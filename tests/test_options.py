@@ -9,7 +9,7 @@ import optax
 import pytest
 from support import (
     all_finite,
-    every_optimizer,
+    every_kind,
     final,
     first_update,
     in_float64,
@@ -95,7 +95,7 @@ def test_a_module_of_bools_is_a_tree_although_callable():
     np.testing.assert_array_equal(new.bias, layer.bias)
 
 
-@every_optimizer
+@every_kind
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2, "clip_norm": 1.0}], ids=str)
 def test_a_skipped_gradient_changes_nothing_and_is_counted(name, options):
     opt, grads = make(name, SCHEDULE, skip_nonfinite=True, l2=0.1, **options), tree(1, 8)

@@ -19,8 +19,8 @@ from adamfn.storage.noise import Noise, Seed
 
 PACKAGE = Path(adamfn.__file__).parent
 SOURCES = {x.relative_to(PACKAGE): x.read_text("utf-8") for x in PACKAGE.rglob("*.py")}
-LAYERS = ["trees", "cpu", "storage", "rules", "update", "transform", "optimizers", "interop"]
-LAYERS += ["training"]
+LAYERS = ["trees", "cpu", "storage", "rules", "update", "transform", "extend", "optimizers"]
+LAYERS += ["interop", "training"]
 # Between them these reach every function in adamfn/cpu.
 OPTIMIZERS = [adamfn.lamb(0.1, clip_norm=1.0, moments="8bit"), adamfn.adamw(0.1, moments="16bit")]
 
@@ -46,12 +46,28 @@ def test_one_file_asks_for_the_platform_and_none_reaches_below_jax():
     assert not files_with(r"(jax|optax)\._[a-z]|mlir|jax\.interpreters|traceback|__version")
 
 
+def imported(text):
+    """The full names of what a file imports from adamfn."""
+    nodes = [x for x in ast.walk(ast.parse(text)) if isinstance(x, ast.Import | ast.ImportFrom)]
+    names = [f"{getattr(x, 'module', '')}.{y.name}".lstrip(".") for x in nodes for y in x.names]
+    return [name for name in names if name.split(".")[0] == "adamfn"]
+
+
 def test_imports_point_down():
     for path, text in SOURCES.items():
         if path.parts[0] in LAYERS:
-            modules = [x.module for x in ast.walk(ast.parse(text)) if isinstance(x, ast.ImportFrom)]
-            used = {x.split(".")[1] for x in modules if x.startswith("adamfn.")}
+            used = {x.split(".")[1] for x in imported(text)}
             assert used <= set(LAYERS[: LAYERS.index(path.parts[0]) + 1]), path
+
+
+def test_optimizers_are_written_with_public_names_and_each_other():
+    files = [path for path in SOURCES if path.parent.as_posix() == "optimizers"]
+    public = {f"adamfn.extend.{name}" for name in adamfn.extend.__all__}
+    siblings = {f"adamfn.optimizers.{path.stem}" for path in files}
+    assert len(files) > 20
+    for path in files:
+        for name in imported(SOURCES[path]):
+            assert name in public or name.rpartition(".")[0] in siblings, (path, name)
 
 
 @pytest.mark.usefixtures("as_on_an_accelerator")

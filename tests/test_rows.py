@@ -10,14 +10,25 @@ import pytest
 from flax import linen as nn
 from hypothesis import given
 from hypothesis import strategies as st
-from support import OPTIMIZERS, final, first_update, make, normal, scan, update_and_apply
+from support import (
+    OPTIMIZERS,
+    SCHEDULE_FREE,
+    WHOLE_LEAF,
+    final,
+    first_update,
+    make,
+    normal,
+    scan,
+    update_and_apply,
+)
 from test_frameworks import import_nnx
 
 import adamfn
 from adamfn import Rows
 
 TABLE = normal(0, 9, 4)
-WHOLE_LEAF = ["adafactor", "lamb", "prodigy", "schedule_free_adamw", "soap"]
+# Muon gives a table to AdamW.
+REFUSING = [x for x in WHOLE_LEAF + SCHEDULE_FREE if x != "muon"]
 
 
 def dense(rows, table=TABLE):
@@ -57,7 +68,7 @@ def test_sgd_and_adagrad_match_dense_beside_a_dense_leaf(name, step):
 @pytest.mark.parametrize(
     ("name", "dtype", "options"),
     [
-        *((name, jnp.float32, {}) for name in OPTIMIZERS if name not in WHOLE_LEAF),
+        *((name, jnp.float32, {}) for name in OPTIMIZERS if name not in REFUSING),
         ("adam", jnp.bfloat16, {"moments": "16bit"}),
         ("adam", jnp.float32, {"learning_rate": np.linspace(0.1, 0.2, 9)[:, None]}),
         ("adam", jnp.float16, {"moments": "8bit", "rounding": "stochastic"}),
@@ -104,7 +115,7 @@ def test_odd_tables_and_indices(shape, indices):
 @pytest.mark.parametrize(
     ("opt", "rows", "message"),
     [
-        *((make(name), Rows(0, TABLE[0]), "cannot take Rows") for name in WHOLE_LEAF),
+        *((make(name), Rows(0, TABLE[0]), "cannot take Rows") for name in REFUSING),
         (adamfn.adam(0.1, accumulate=2), Rows(0, TABLE[0]), "accumulate cannot take Rows"),
         (adamfn.adam(0.1), Rows(np.arange(3), TABLE[:2]), r"values of shape \(3, 4\)"),
         (optax.chain(optax.scale(2.0), adamfn.adam(0.1)), Rows(0, TABLE[0]), "must be integers"),

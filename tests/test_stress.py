@@ -61,7 +61,8 @@ def test_invariants(name, tree, leaf, options):
 def test_float32_follows_float64_at_any_scale(name):
     run = jax.jit(lambda grads: final(getattr(adamfn, name)(0.01), jnp.ones((2, 3)), grads))
 
-    @given(st.integers(-30, 17), st.integers(0, 999))
+    # LARS has no eps by default, so it notices when float32 squares underflow.
+    @given(st.integers(-15 if name == "lars" else -30, 17), st.integers(0, 999))
     def check(exponent, seed):
         grads = np.float32(normal(seed, 12, 2, 3) * 10.0**exponent)
         path = reference.run(getattr(reference, name), np.ones((2, 3)), grads, learning_rate=0.01)

@@ -10,7 +10,7 @@ import pytest
 import reference
 from hypothesis import given
 from hypothesis import strategies as st
-from support import HALVES, every_optimizer, f64, final, make, normal, scan, trajectory
+from support import HALVES, KINDS, OPTIMIZERS, f64, final, make, normal, scan, trajectory
 from support import update_and_apply as through_optax
 
 import adamfn
@@ -52,10 +52,13 @@ def test_decay_far_below_one_spacing_adds_up(dtype):
     assert_within(1, actual, f64(params) * (1 - 1e-4) ** 2000, dtype)
 
 
-@every_half
-@every_optimizer
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((x, jnp.bfloat16) for x in OPTIMIZERS), *((x, jnp.float16) for x in KINDS)],
+)
 def test_every_optimizer_follows_its_float32_run(name, dtype):
-    opt = make(name, 1e-4)
+    # Rprop's steps would grow until the weights cross zero.
+    opt = make(name, 1e-4, **{"max_step_size": 1e-3} if name == "rprop" else {})
     params, grads = 1 + normal(0, 8, 16, dtype=dtype) / 8, 1 + normal(1, 200, 8, 16, dtype=dtype)
     expected = final(opt, params.astype(jnp.float32), grads.astype(jnp.float32))
     assert_within(0.5, final(opt, params, grads), f64(expected), dtype, atol=2e-5)
@@ -165,8 +168,9 @@ def test_derivative_with_respect_to_the_rate():
     assert jax.grad(weight)(1e-4) == -10
 
 
+# Rules get the weight as `ctx.param` alone. LARS and NovoGrad read it in ways of their own.
 @every_half
-@every_optimizer
+@pytest.mark.parametrize("name", [*KINDS, "lars", "novograd"])
 def test_every_optimizer_sees_the_master_weight(name, dtype):
     # Decay this strong, and trust ratios, would show a weight that is off by half a spacing.
     opt = make(name, 1.0 if name == "prodigy" else 1e-4, l2=4.0)

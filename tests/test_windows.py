@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import every_optimizer, f64, make, normal, nth, scan, tree, update_and_apply
+from support import every_kind, f64, make, normal, nth, scan, tree, update_and_apply
 from test_frameworks import import_nnx
 
 import adamfn
@@ -43,7 +43,7 @@ def test_unequal_micro_batches_give_the_step_of_one_batch(step, wrap):
     chex.assert_trees_all_close(actual, one_batch(optax.sgd(1.0)), atol=3e-7)
 
 
-@every_optimizer
+@every_kind
 def test_flush_steps_on_a_partial_window_once(name):
     opt = make(name, accumulate=9, weighted=True, clip_norm=0.1)
     params, state = micro_batches(opt)
@@ -114,7 +114,7 @@ def test_weighted_needs_a_window():
         adamfn.sgd(1.0, weighted=True)
 
 
-@every_optimizer
+@every_kind
 def test_metrics_are_the_last_whole_step_s(name):
     options = {"clip_norm": 1.0, "accumulate": 2, "skip_nonfinite": True, "metrics": True}
     opt, grads = make(name, optax.linear_schedule(0.1, 0.0, 10), **options), tree(1, 6)

@@ -1,6 +1,7 @@
 """Continuing a run with another optimizer's state. Values are matched by field name and leaf."""
 
 import collections
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,10 @@ from adamfn.update.metrics import FIGURES
 Values = dict[tuple[str, str], Any]
 
 _ROOT = "(root)"
+# The end of the path of one of the vectors that optax's SM3 keeps for a weight's axes.
+_AXIS = re.compile(r"(?:(?:^|/)value)?(?:^|/)(\d+)$")
 _RENAMED = {"gradient_step": "count", "count_m2": "count", "exp_avg": "mu", "exp_avg_sq": "nu"}
+_RENAMED |= {"t": "count"}
 # A run goes on unharmed if only one side has these.
 _OPTIONAL = {"residual", "hyperparams", "total_notfinite", "notfinite_count", "last_finite"}
 _OPTIONAL |= {
@@ -132,6 +136,8 @@ def _split(path: str, weights: dict[str, Any]) -> tuple[str, str]:
             # Flax saves a boxed array under "value".
             for name in (name for name in (rest, rest.removesuffix("/value")) if name in weights):
                 return field, name
+            if field == "mu" and _AXIS.search(rest) and (_AXIS.sub("", rest) or _ROOT) in weights:
+                return field, rest
         if field == "hyperparams":
             return field, rest
     return path.removesuffix("/value").split("/")[-1], _ROOT
@@ -181,6 +187,13 @@ def _translate(
     product = values.pop(("mu_product", _ROOT), None)
     if product is not None:
         values |= {key: product for key in wanted if key[0] == "mu_product"}
+    # SM3's vectors lie end to end, in the order of their axes.
+    vectors: dict[str, dict[int, Any]] = collections.defaultdict(dict)
+    for name, path in list(values):
+        if name == "mu" and path not in weights and (axis := _AXIS.search(path)):
+            vectors[path[: axis.start()] or _ROOT][int(axis[1])] = values.pop((name, path))
+    for path, axes in vectors.items():
+        values["mu", path] = jnp.concatenate([axes[i] for i in sorted(axes)])
     for name, path in wanted.keys() - values.keys():
         if name == "eval_offset" and ("z", path) in values:
             b1, z = values["b1", _ROOT], values.pop(("z", path))

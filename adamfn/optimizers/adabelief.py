@@ -6,13 +6,24 @@ from typing import Any, Unpack
 
 from jax import Array
 
+from adamfn.extend import (
+    Beta,
+    Context,
+    MaskOptions,
+    NonNegative,
+    Optimizer,
+    Scalar,
+    Scheduled,
+    Slot,
+    Values,
+    abs_sq,
+    build,
+    ema,
+    factory,
+    own_option,
+    saturate,
+)
 from adamfn.optimizers.adam import Adam
-from adamfn.rules.arithmetic import abs_sq, ema, saturate
-from adamfn.rules.rule import Context, Scalar, Values
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Beta, NonNegative, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import MaskOptions, factory, own_option
 
 
 class AdaBelief(Adam):

@@ -6,12 +6,25 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.rules.arithmetic import abs_sq, ema, floored, saturate
-from adamfn.rules.rule import Context, Rule, Scalar, Values
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Beta, NonNegative, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import MaskOptions, factory, own_option
+from adamfn.extend import (
+    Beta,
+    Context,
+    MaskOptions,
+    NonNegative,
+    Optimizer,
+    Rule,
+    Scalar,
+    Scheduled,
+    Slot,
+    Values,
+    abs_sq,
+    build,
+    ema,
+    factory,
+    floored,
+    own_option,
+    saturate,
+)
 
 
 class AdaDelta(Rule):

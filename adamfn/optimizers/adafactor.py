@@ -8,13 +8,34 @@ from typing import Annotated, Any, Unpack
 import jax.numpy as jnp
 from jax import Array, lax
 
-from adamfn.rules.arithmetic import abs_sq, ema, floored, norm, saturate, total
-from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values, WeightDecay
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Beta, Dtype, NonNegative, Positive, Range, Scheduled, Size
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import Options, factory, own_option
-from adamfn.trees.leaves import Shape
+from adamfn.extend import (
+    Beta,
+    Context,
+    Dtype,
+    NonNegative,
+    Optimizer,
+    Options,
+    Positive,
+    Range,
+    Rule,
+    Scalar,
+    Scheduled,
+    Shape,
+    Size,
+    Slot,
+    Values,
+    WeightDecay,
+    abs_sq,
+    build,
+    ema,
+    factory,
+    floored,
+    norm,
+    own_option,
+    saturate,
+    total,
+)
+from adamfn.optimizers.sgd import Descend
 
 
 def _rms(x: Array) -> Array:
@@ -108,13 +129,6 @@ class Average(Rule):
 
     def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
         return new["ema"]
-
-
-class Descend(Rate):
-    """The rate is already in the step."""
-
-    def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
-        return -g
 
 
 @factory

@@ -5,13 +5,23 @@ from typing import Unpack
 
 from jax import Array
 
+from adamfn.extend import (
+    Context,
+    NonNegative,
+    Optimizer,
+    Options,
+    Rule,
+    Scalar,
+    Scheduled,
+    Slot,
+    Values,
+    abs_sq,
+    build,
+    factory,
+    floored,
+    saturate,
+)
 from adamfn.optimizers.rmsprop import over_root
-from adamfn.rules.arithmetic import abs_sq, floored, saturate
-from adamfn.rules.rule import Context, Rule, Scalar, Values
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import NonNegative, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import Options, factory
 
 
 class AdaGrad(Rule):

@@ -6,12 +6,27 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.rules.arithmetic import abs_sq, debias, ema, floored
-from adamfn.rules.rule import Context, Rule, Scalar, Values
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Beta, Dtype, NonNegative, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import BaseOptions, Options, factory, with_defaults
+from adamfn.extend import (
+    BaseOptions,
+    Beta,
+    Context,
+    Dtype,
+    NonNegative,
+    Optimizer,
+    Options,
+    Rule,
+    Scalar,
+    Scheduled,
+    Slot,
+    Values,
+    abs_sq,
+    build,
+    debias,
+    ema,
+    factory,
+    floored,
+    with_defaults,
+)
 
 
 class Adam(Rule):

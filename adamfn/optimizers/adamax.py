@@ -1,17 +1,29 @@
 """AdaMax (Kingma and Ba, arXiv 1412.6980, Algorithm 2)."""
 
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.rules.arithmetic import debias, ema, floored
-from adamfn.rules.rule import Context, Rule, Scalar, Values
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Beta, NonNegative, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import Options, factory
+from adamfn.extend import (
+    BaseOptions,
+    Beta,
+    Context,
+    NonNegative,
+    Optimizer,
+    Options,
+    Rule,
+    Scalar,
+    Scheduled,
+    Slot,
+    Values,
+    build,
+    debias,
+    ema,
+    factory,
+    floored,
+)
 
 
 class AdaMax(Rule):
@@ -45,3 +57,18 @@ def adamax(
 ) -> Optimizer:
     """`adam` over a slowly decaying maximum of the gradient's size, to which `eps` is added."""
     return build([AdaMax(b1, b2, eps)], learning_rate, **options)
+
+
+@factory
+def adamaxw(
+    learning_rate: Scheduled | None,
+    b1: Beta = 0.9,
+    b2: Beta = 0.999,
+    eps: NonNegative = 1e-8,
+    weight_decay: Scheduled | None = 1e-4,
+    mask: Any = None,
+    **options: Unpack[BaseOptions],
+) -> Optimizer:
+    """`adamax` with decoupled weight decay, which the learning rate scales."""
+    rule = AdaMax(b1, b2, eps)
+    return build([rule], learning_rate, weight_decay=weight_decay, mask=mask, **options)

@@ -5,13 +5,22 @@ from typing import Any, Unpack
 
 from jax import Array
 
+from adamfn.extend import (
+    BaseOptions,
+    Beta,
+    Context,
+    Dtype,
+    NonNegative,
+    Optimizer,
+    Scheduled,
+    ScheduledBeta,
+    Slot,
+    Values,
+    build,
+    ema,
+    factory,
+)
 from adamfn.optimizers.adam import Adam
-from adamfn.rules.arithmetic import ema
-from adamfn.rules.rule import Context, Values
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Beta, Dtype, NonNegative, Scheduled, ScheduledBeta
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import BaseOptions, factory
 
 
 class AdEMAMix(Adam):

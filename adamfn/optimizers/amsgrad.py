@@ -7,13 +7,22 @@ from typing import Unpack
 import jax.numpy as jnp
 from jax import Array
 
+from adamfn.extend import (
+    Beta,
+    Context,
+    Dtype,
+    NonNegative,
+    Optimizer,
+    Options,
+    Scheduled,
+    Slot,
+    Values,
+    build,
+    debias,
+    factory,
+    floored,
+)
 from adamfn.optimizers.adam import Adam
-from adamfn.rules.arithmetic import debias, floored
-from adamfn.rules.rule import Context, Values
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Beta, Dtype, NonNegative, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import Options, factory
 
 
 class AMSGrad(Adam):

@@ -1,30 +1,46 @@
 """LAMB (You et al., arXiv 1904.00962)."""
 
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import jax.numpy as jnp
 from jax import Array
 
+from adamfn.extend import (
+    BaseOptions,
+    Beta,
+    Context,
+    NonNegative,
+    Optimizer,
+    Rate,
+    Rule,
+    Scalar,
+    Scheduled,
+    Values,
+    WeightDecay,
+    build,
+    factory,
+    norm,
+)
 from adamfn.optimizers.adam import Adam
-from adamfn.rules.arithmetic import norm
-from adamfn.rules.rule import Context, Rate, Rule, Values, WeightDecay
-from adamfn.transform.arguments import Beta, NonNegative, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import BaseOptions, factory
 
 
 class TrustRatio(Rule):
-    """Give a leaf's step the norm of its weight."""
+    """Give a leaf's step the norm of its weight, times `coefficient`."""
 
+    coefficient: Scalar = 1.0
+    eps: Scalar = 0.0
+
+    # Adam's step can be tiny but not huge, so its squares are moved away from underflow.
+    zoom: ClassVar[float] = 2.0**24
     elementwise = False
     needs_params = True
 
     def advance(self, g: Array, old: Values, ctx: Context) -> Values:
         weight = norm(ctx.param)
-        # Adam's step can be tiny but not huge, so its squares are moved away from underflow.
-        step = norm(g * 2.0**24) * 2.0**-24
+        step = norm(g * self.zoom) / self.zoom
         is_zero = (weight == 0) | (step == 0)
-        return {"ratio": jnp.where(is_zero, 1, weight / jnp.where(is_zero, 1, step))}
+        ratio = self.coefficient * weight / jnp.where(is_zero, 1, step + self.eps)
+        return {"ratio": jnp.where(is_zero, 1, ratio)}
 
     def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
         return g * new["ratio"]

@@ -6,12 +6,22 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.rules.arithmetic import ema, saturate
-from adamfn.rules.rule import Context, Rule, Scalar, Values
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Beta, Dtype, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import BaseOptions, factory
+from adamfn.extend import (
+    BaseOptions,
+    Beta,
+    Context,
+    Dtype,
+    Optimizer,
+    Rule,
+    Scalar,
+    Scheduled,
+    Slot,
+    Values,
+    build,
+    ema,
+    factory,
+    saturate,
+)
 
 
 class Lion(Rule):

@@ -6,21 +6,32 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.rules.arithmetic import (
+from adamfn.extend import (
+    Beta,
+    Betas,
+    Context,
+    MaskOptions,
+    NonNegative,
+    Optimizer,
+    Positive,
+    Rate,
+    Rule,
+    Scalar,
+    Scheduled,
+    Slot,
+    Values,
     abs_sq,
+    build,
     debias,
     ema,
+    factory,
     floored,
+    own_option,
     saturate,
     squarable,
     total,
     weight_of,
 )
-from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Beta, Betas, NonNegative, Positive, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import MaskOptions, factory, own_option
 
 
 class Prodigy(Rule):

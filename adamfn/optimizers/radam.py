@@ -6,12 +6,21 @@ from typing import Annotated, Unpack
 import jax.numpy as jnp
 from jax import Array
 
+from adamfn.extend import (
+    Beta,
+    Context,
+    NonNegative,
+    Optimizer,
+    Options,
+    Range,
+    Scalar,
+    Scheduled,
+    Values,
+    build,
+    factory,
+    weight_of,
+)
 from adamfn.optimizers.adam import Adam
-from adamfn.rules.arithmetic import weight_of
-from adamfn.rules.rule import Context, Scalar, Values
-from adamfn.transform.arguments import Beta, NonNegative, Range, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import Options, factory
 
 
 class RAdam(Adam):

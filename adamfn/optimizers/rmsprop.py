@@ -6,13 +6,30 @@ from typing import Unpack
 import jax.numpy as jnp
 from jax import Array
 
+from adamfn.extend import (
+    Beta,
+    Context,
+    Momentum,
+    NonNegative,
+    Optimizer,
+    Options,
+    Rate,
+    Rule,
+    Scalar,
+    Scheduled,
+    Slot,
+    Values,
+    WeightDecay,
+    abs_sq,
+    build,
+    debias,
+    ema,
+    factory,
+    floored,
+    saturate,
+    weight_of,
+)
 from adamfn.optimizers.sgd import Trace
-from adamfn.rules.arithmetic import abs_sq, debias, ema, floored, saturate, weight_of
-from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values, WeightDecay
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Beta, Momentum, NonNegative, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import Options, factory
 
 
 def over_root(g: Array, v: Array, eps: Scalar, eps_in_sqrt: bool) -> Array:

@@ -1,4 +1,4 @@
-"""Schedule-free AdamW (Defazio et al., arXiv 2405.15682)."""
+"""Schedule-free SGD and AdamW (Defazio et al., arXiv 2405.15682)."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -7,14 +7,29 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
+from adamfn.extend import (
+    Beta,
+    Context,
+    Count,
+    Dtype,
+    MaskOptions,
+    NonNegative,
+    Optimizer,
+    Rate,
+    Rule,
+    Scalar,
+    Scheduled,
+    Slot,
+    Values,
+    WeightDecay,
+    build,
+    ema,
+    factory,
+    saturate,
+    squarable,
+    value_at,
+)
 from adamfn.optimizers.rmsprop import RMSProp
-from adamfn.rules.arithmetic import ema, saturate, squarable
-from adamfn.rules.pipeline import value_at
-from adamfn.rules.rule import Context, Rate, Rule, Scalar, Values, WeightDecay
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Beta, Count, Dtype, NonNegative, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import MaskOptions, factory
 
 
 class ScheduleFree(Rule):
@@ -77,6 +92,16 @@ class Warmup:
         )
 
 
+def _averaging(
+    peak: Any, warmup_steps: Any, b1: Scalar, power: Scalar, dtype: Any
+) -> tuple[Any, list[Rule]]:
+    """The rate, and the rules that follow a direction."""
+    rate = peak if warmup_steps is None else Warmup(peak, warmup_steps, 0)
+    # optax weighs a step by the next step's rate.
+    ahead = Warmup(peak, warmup_steps, 1) if callable(rate) else rate
+    return rate, [WeightDecay(), Rate(), ScheduleFree(b1, power, ahead, dtype)]
+
+
 @factory
 def schedule_free_adamw(
     learning_rate: Scheduled = 0.0025,
@@ -97,13 +122,21 @@ def schedule_free_adamw(
         weight_lr_power: A step's weight in the average is the rate to this power.
         state_dtype: The dtype that the average's offset is rounded to between steps.
     """
-    rate = learning_rate if warmup_steps is None else Warmup(learning_rate, warmup_steps, 0)
-    # optax weighs a step by the next step's rate.
-    ahead = Warmup(learning_rate, warmup_steps, 1) if callable(rate) else rate
-    rules = [
-        RMSProp(b2, eps, eps_in_sqrt=False, bias_correction=True),
-        WeightDecay(),
-        Rate(),
-        ScheduleFree(b1, weight_lr_power, ahead, state_dtype),
-    ]
+    rule = RMSProp(b2, eps, eps_in_sqrt=False, bias_correction=True)
+    rate, ending = _averaging(learning_rate, warmup_steps, b1, weight_lr_power, state_dtype)
+    return build([rule, *ending], rate, weight_decay=weight_decay, **options)
+
+
+@factory
+def schedule_free_sgd(
+    learning_rate: Scheduled = 1.0,
+    warmup_steps: Count | None = None,
+    b1: Beta = 0.9,
+    weight_decay: Scheduled | None = None,
+    weight_lr_power: NonNegative = 2.0,
+    state_dtype: Dtype | None = None,
+    **options: Unpack[MaskOptions],
+) -> Optimizer:
+    """`schedule_free_adamw` with plain gradient steps. Evaluate `eval_params(state, params)`."""
+    rate, rules = _averaging(learning_rate, warmup_steps, b1, weight_lr_power, state_dtype)
     return build(rules, rate, weight_decay=weight_decay, **options)

@@ -5,12 +5,22 @@ from typing import Any, Unpack
 
 from jax import Array
 
-from adamfn.rules.arithmetic import saturate
-from adamfn.rules.rule import Context, Rule, Scalar, Values
-from adamfn.rules.slot import Slot
-from adamfn.transform.arguments import Dtype, Momentum, Scheduled
-from adamfn.transform.optimizer import Optimizer, build
-from adamfn.transform.options import Options, factory
+from adamfn.extend import (
+    Context,
+    Dtype,
+    Momentum,
+    Optimizer,
+    Options,
+    Rate,
+    Rule,
+    Scalar,
+    Scheduled,
+    Slot,
+    Values,
+    build,
+    factory,
+    saturate,
+)
 
 
 class Trace(Rule):
@@ -28,6 +38,13 @@ class Trace(Rule):
 
     def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
         return saturate(g + self.decay * new["trace"]) if self.nesterov else new["trace"]
+
+
+class Descend(Rate):
+    """Takes the place of `Rate` where the rate is already in the step."""
+
+    def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
+        return -g
 
 
 @factory

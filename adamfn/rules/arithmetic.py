@@ -45,7 +45,7 @@ def debias(average: Array, decay: Scalar, t: Array) -> Array:
     return average * (1 / weight_of(decay, t))
 
 
-def saturate(x: Array, limit: float | None = None) -> Array:
+def saturate(x: Array, limit: Scalar | None = None) -> Array:
     """Hold `x` within +-limit, by default its dtype's largest number. NaN stays NaN."""
     top = largest(x.dtype) if limit is None else limit
     return by_parts(lambda x: jnp.where(x > top, top, jnp.where(x < -top, -top, x)), x)

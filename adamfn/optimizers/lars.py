@@ -1,0 +1,66 @@
+"""LARS (You, Gitman and Ginsburg, arXiv 1708.03888)."""
+
+from typing import Any, Unpack
+
+from adamfn.extend import (
+    Mask,
+    MaskOptions,
+    Momentum,
+    NonNegative,
+    Optimizer,
+    Rate,
+    Scheduled,
+    WeightDecay,
+    build,
+    factory,
+    own_option,
+)
+from adamfn.optimizers.lamb import TrustRatio
+from adamfn.optimizers.sgd import Trace
+
+_ALL, _NONE = Mask.of(True), Mask.of(False)
+
+
+class LocalRate(TrustRatio):
+    """Equation 6: the trust ratio of a gradient, for the leaves that `mask` names."""
+
+    mask: Mask | None = None
+
+    squares = True
+    zoom = 1.0
+
+    def where(self) -> Mask | None:
+        return self.mask
+
+
+@factory
+def lars(
+    learning_rate: Scheduled | None,
+    weight_decay: Scheduled | None = 0.0,
+    weight_decay_mask: Any = True,
+    trust_coefficient: NonNegative = 0.001,
+    eps: NonNegative = 0.0,
+    trust_ratio_mask: Any = True,
+    momentum: Momentum = 0.9,
+    nesterov: bool = False,
+    **options: Unpack[MaskOptions],
+) -> Optimizer:
+    """`sgd` with momentum in which each leaf's gradient is scaled to the norm of its weight.
+
+    Args:
+        weight_decay: Added to the gradient before it is scaled.
+        weight_decay_mask: optax's name for `mask`.
+        trust_coefficient: The scaled gradient's norm over the weight's.
+        eps: Added to the gradient's norm.
+        trust_ratio_mask: Which leaves are scaled, in any form that `mask` takes.
+    """
+    if weight_decay_mask == _NONE:
+        weight_decay = None
+    elif weight_decay_mask != _ALL:
+        options = own_option(options, "mask", "weight_decay_mask", weight_decay_mask)
+    local = LocalRate(
+        trust_coefficient, eps, None if trust_ratio_mask == _ALL else trust_ratio_mask
+    )
+    scaling = [] if trust_ratio_mask == _NONE else [local]
+    rules = [WeightDecay(), *scaling, Rate(), Trace(momentum, nesterov)]
+    return build(rules, learning_rate, weight_decay=weight_decay, **options)

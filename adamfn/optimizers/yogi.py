@@ -1,0 +1,47 @@
+"""Yogi (Zaheer et al., NeurIPS 2018)."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+import jax.numpy as jnp
+from jax import Array
+
+from adamfn.extend import (
+    Beta,
+    Context,
+    NonNegative,
+    Optimizer,
+    Options,
+    Scheduled,
+    Slot,
+    Values,
+    abs_sq,
+    build,
+    ema,
+    factory,
+)
+from adamfn.optimizers.adam import Adam
+
+
+class Yogi(Adam):
+    """Algorithm 2: Adam whose second moment moves by a step that does not depend on its size."""
+
+    def slots(self) -> Sequence[Slot]:
+        return Slot("mu", over="nu"), Slot("nu", signed=False, initial=1e-6)
+
+    def advance(self, g: Array, old: Values, ctx: Context) -> Values:
+        square = abs_sq(g)
+        nu = old["nu"] - (1 - self.b2) * jnp.sign(old["nu"] - square) * square
+        return {"mu": ema(old["mu"], g, self.b1), "nu": nu}
+
+
+@factory
+def yogi(
+    learning_rate: Scheduled | None,
+    b1: Beta = 0.9,
+    b2: Beta = 0.999,
+    eps: NonNegative = 1e-3,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """`adam` whose steps grow only slowly when gradients become small or rare."""
+    return build([Yogi(b1, b2, eps)], learning_rate, **options)
