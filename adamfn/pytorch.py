@@ -45,7 +45,15 @@ def SGD(
     fused: Any = None,
     **options: Unpack[MaskOptions],
 ) -> Optimizer:
-    """torch.optim.SGD."""
+    """torch.optim.SGD.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.pytorch.SGD(lr=0.1, weight_decay=1.0), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")
+        0.500
+    """
     if nesterov and (is_zero(momentum) or (isinstance(dampening, float) and dampening)):
         raise ValueError("nesterov needs a momentum and no dampening.")
     rule = torch_rules.DampedTrace(momentum, nesterov, None, dampening)
@@ -66,7 +74,15 @@ def Adagrad(
     fused: Any = None,
     **options: Unpack[MaskOptions],
 ) -> Optimizer:
-    """torch.optim.Adagrad."""
+    """torch.optim.Adagrad.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.pytorch.Adagrad(lr=0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")
+        0.900
+    """
     rules: list[Rule] = [adagrad.AdaGrad(initial_accumulator_value, eps, eps_in_sqrt=False)]
     rules += [] if is_zero(lr_decay) else [torch_rules.InverseTime(lr_decay)]
     return _build(rules, lr, weight_decay, maximize, options)
@@ -86,7 +102,15 @@ def RMSprop(
     differentiable: Any = False,
     **options: Unpack[MaskOptions],
 ) -> Optimizer:
-    """torch.optim.RMSprop. Unlike optax's, its momentum comes before the rate."""
+    """torch.optim.RMSprop. Unlike optax's, its momentum comes before the rate.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.pytorch.RMSprop(lr=0.01), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")
+        0.900
+    """
     kind = rmsprop.CenteredRMSProp if centered else rmsprop.RMSProp
     rules: list[Rule] = [kind(alpha, eps, eps_in_sqrt=False)]
     rules += [] if is_zero(momentum) else [sgd.Trace(momentum)]
@@ -106,7 +130,15 @@ def Adadelta(
     differentiable: Any = False,
     **options: Unpack[MaskOptions],
 ) -> Optimizer:
-    """torch.optim.Adadelta."""
+    """torch.optim.Adadelta.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.pytorch.Adadelta(), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")
+        0.997
+    """
     return _build([adadelta.AdaDelta(rho, eps)], lr, weight_decay, maximize, options)
 
 
@@ -132,7 +164,15 @@ def Adam(
     decoupled_weight_decay: bool = False,
     **options: Unpack[MaskOptions],
 ) -> Optimizer:
-    """torch.optim.Adam."""
+    """torch.optim.Adam.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.pytorch.Adam(lr=0.1, maximize=True), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")
+        1.100
+    """
     rules = _adam(betas, eps, amsgrad)
     return _build(rules, lr, weight_decay, maximize, options, decoupled_weight_decay)
 
@@ -152,7 +192,15 @@ def AdamW(
     fused: Any = None,
     **options: Unpack[MaskOptions],
 ) -> Optimizer:
-    """torch.optim.AdamW. Its default decay is 100 times optax's."""
+    """torch.optim.AdamW. Its default decay is 100 times optax's.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.pytorch.AdamW(lr=0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")
+        0.899
+    """
     return _build(_adam(betas, eps, amsgrad), lr, weight_decay, maximize, options, decoupled=True)
 
 
@@ -169,7 +217,15 @@ def Adamax(
     capturable: Any = False,
     **options: Unpack[MaskOptions],
 ) -> Optimizer:
-    """torch.optim.Adamax."""
+    """torch.optim.Adamax.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.pytorch.Adamax(lr=0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")
+        0.900
+    """
     return _build([adamax.AdaMax(*betas, eps)], lr, weight_decay, maximize, options)
 
 
@@ -188,7 +244,15 @@ def NAdam(
     differentiable: Any = False,
     **options: Unpack[MaskOptions],
 ) -> Optimizer:
-    """torch.optim.NAdam."""
+    """torch.optim.NAdam.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.pytorch.NAdam(lr=0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")
+        0.894
+    """
     rule = torch_rules.ScheduledNAdam(*betas, eps, momentum_decay=momentum_decay)
     return _build([rule], lr, weight_decay, maximize, options, decoupled_weight_decay)
 
@@ -207,6 +271,14 @@ def RAdam(
     differentiable: Any = False,
     **options: Unpack[MaskOptions],
 ) -> Optimizer:
-    """torch.optim.RAdam."""
+    """torch.optim.RAdam.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.pytorch.RAdam(lr=0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")
+        0.600
+    """
     rule = torch_rules.TorchRAdam(*betas, eps)
     return _build([rule], lr, weight_decay, maximize, options, decoupled_weight_decay)

@@ -39,6 +39,14 @@ def carry_over(opt: Any, state: Any, params: Any, reset: str | Sequence[str] | N
         state: The state so far.
         params: The model from now on.
         reset: A regular expression, or several, for the paths of leaves to start fresh anyway.
+
+    Example:
+        >>> import adamfn
+        >>> opt, params = adamfn.adam(0.1), {"body": 1.0}
+        >>> params, state = adamfn.step(opt, {"body": 4.0}, opt.init(params), params)
+        >>> state = adamfn.carry_over(opt, state, params | {"head": 0.0})
+        >>> print(state.mu["body"], state.mu["head"])
+        0.4 0.0
     """
     plans = plans_of(opt, "carry_over")
     patterns = [re.compile(x) for x in ([reset] if isinstance(reset, str) else reset or ())]

@@ -51,6 +51,14 @@ def from_optax(opt: Any, optax_state: Any, params: Any, *, count: int | None = N
     Args:
         count: The steps taken so far. Needed only if `optax_state` does not say, or says two
             different things, and `opt` depends on it.
+
+    Example:
+        >>> import adamfn, optax
+        >>> old = optax.adam(0.1)
+        >>> weight, old_state = adamfn.step(old, 4.0, old.init(1.0), 1.0)
+        >>> state = adamfn.from_optax(adamfn.adam(0.1), old_state, weight)
+        >>> print(state.count, state.mu)
+        1 0.4
     """
     weights = by_name(params)
     values, counts = _read(optax_state, weights)

@@ -58,6 +58,13 @@ def adabelief(
     Args:
         eps_root: Added to the second moment at every step.
         weight_decay_mask: optax's name for `mask`.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.adabelief(0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # the first step is the rate over b1
+        0.889
     """
     rule = AdaBelief(b1, b2, eps, nesterov=nesterov, floor=eps_root)
     options = own_option(options, "mask", "weight_decay_mask", weight_decay_mask)

@@ -67,6 +67,13 @@ def adadelta(
         eps: Added inside both roots. It sets the size of the first steps.
         weight_decay: Added to the gradient, as in optax: the same as `l2`.
         weight_decay_mask: optax's name for `mask`.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.adadelta(1.0), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # the first step is sqrt(eps / (1 - rho))
+        0.997
     """
     options = own_option(options, "mask", "weight_decay_mask", weight_decay_mask)
     options = own_option(options, "l2", "weight_decay", weight_decay)

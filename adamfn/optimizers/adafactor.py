@@ -162,6 +162,12 @@ def adafactor(
         eps: Added to the squared gradient.
         factored: False keeps the whole second moment.
         weight_decay_mask: optax's name for `mask`.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> state = adamfn.adafactor(0.01).init(jnp.ones((256, 512)))
+        >>> state.v_row.shape, state.v_col.shape
+        ((256,), (512,))
     """
     rules: list[Rule] = [
         Factored(min_dim_size_to_factor if factored else None, decay_rate, decay_offset, eps),

@@ -56,6 +56,15 @@ def adagrad(
         learning_rate: A number, or a schedule of the step count.
         initial_accumulator_value: Where the sum starts.
         eps: Added to the sum, inside the root.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.adagrad(0.1, initial_accumulator_value=0), 1.0, 4.0
+        >>> state = opt.init(weight)
+        >>> for _ in range(2):
+        ...     weight, state = adamfn.step(opt, grad, state, weight)
+        >>> print(f"{weight:.3f}")  # steps of 0.1 and 0.1 / sqrt(2)
+        0.829
     """
     return build([AdaGrad(initial_accumulator_value, eps)], learning_rate, **options)
 
@@ -66,5 +75,13 @@ def scale_by_rss(
     eps: NonNegative = 1e-7,
     **options: Unpack[Options],
 ) -> Optimizer:
-    """`adagrad`'s direction, with no learning rate or sign, for a chain of your own."""
+    """`adagrad`'s direction, with no learning rate or sign, for a chain of your own.
+
+    Example:
+        >>> import adamfn, optax
+        >>> opt = adamfn.chain(adamfn.scale_by_rss(9.0), optax.scale_by_learning_rate(0.1))
+        >>> update, state = opt.update(4.0, opt.init(1.0), 1.0)
+        >>> print(f"{update:.3f}")
+        -0.080
+    """
     return adagrad(None, initial_accumulator_value, eps, **options)

@@ -81,6 +81,13 @@ def adam(
         eps_root: Added inside the root.
         mu_dtype: The dtype that the first moment is rounded to between steps.
         nesterov: Look one step ahead with the first moment (NAdam).
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.adam(0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # the first step is as long as the rate
+        0.900
     """
     return build([Adam(b1, b2, eps, eps_root, mu_dtype, nesterov)], learning_rate, **options)
 
@@ -99,13 +106,39 @@ def adamw(
     nesterov: bool = False,
     **options: Unpack[BaseOptions],
 ) -> Optimizer:
-    """`adam` with decoupled weight decay, which the learning rate scales."""
+    """`adam` with decoupled weight decay, which the learning rate scales.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.adamw(0.1, weight_decay=0.5), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # Adam's 0.1, and 0.05 of decay
+        0.850
+    """
     rule = Adam(b1, b2, eps, eps_root, mu_dtype, nesterov)
     return build([rule], learning_rate, weight_decay=weight_decay, mask=mask, **options)
 
 
-nadam = with_defaults(adam, "nadam", "`adam` with Nesterov momentum (Dozat, 2016).", nesterov=True)
-nadamw = with_defaults(adamw, "nadamw", "`adamw` with Nesterov momentum.", nesterov=True)
+_NADAM = """`adam` with Nesterov momentum (Dozat, 2016).
+
+Example:
+    >>> import adamfn
+    >>> opt, weight, grad = adamfn.nadam(0.1), 1.0, 4.0
+    >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+    >>> print(f"{weight:.3f}")
+    0.853
+"""
+_NADAMW = """`adamw` with Nesterov momentum.
+
+Example:
+    >>> import adamfn
+    >>> opt, weight, grad = adamfn.nadamw(0.1, weight_decay=0.5), 1.0, 4.0
+    >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+    >>> print(f"{weight:.3f}")
+    0.803
+"""
+nadam = with_defaults(adam, "nadam", _NADAM, nesterov=True)
+nadamw = with_defaults(adamw, "nadamw", _NADAMW, nesterov=True)
 
 
 @factory
@@ -119,5 +152,13 @@ def scale_by_adam(
     nesterov: bool = False,
     **options: Unpack[Options],
 ) -> Optimizer:
-    """`adam`'s direction, with no learning rate or sign, for a chain of your own."""
+    """`adam`'s direction, with no learning rate or sign, for a chain of your own.
+
+    Example:
+        >>> import adamfn, optax
+        >>> opt = adamfn.chain(adamfn.scale_by_adam(), optax.scale_by_learning_rate(0.1))
+        >>> update, state = opt.update(4.0, opt.init(1.0), 1.0)
+        >>> print(f"{update:.3f}")
+        -0.100
+    """
     return adam(None, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, **options)

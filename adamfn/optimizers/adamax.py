@@ -55,7 +55,15 @@ def adamax(
     eps: NonNegative = 1e-8,
     **options: Unpack[Options],
 ) -> Optimizer:
-    """`adam` over a slowly decaying maximum of the gradient's size, to which `eps` is added."""
+    """`adam` over a slowly decaying maximum of the gradient's size, to which `eps` is added.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.adamax(0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # the first step is as long as the rate
+        0.900
+    """
     return build([AdaMax(b1, b2, eps)], learning_rate, **options)
 
 
@@ -69,6 +77,14 @@ def adamaxw(
     mask: Any = None,
     **options: Unpack[BaseOptions],
 ) -> Optimizer:
-    """`adamax` with decoupled weight decay, which the learning rate scales."""
+    """`adamax` with decoupled weight decay, which the learning rate scales.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.adamaxw(0.1, weight_decay=0.5), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # AdaMax's 0.1, and 0.05 of decay
+        0.850
+    """
     rule = AdaMax(b1, b2, eps)
     return build([rule], learning_rate, weight_decay=weight_decay, mask=mask, **options)

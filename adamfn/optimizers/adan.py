@@ -82,6 +82,13 @@ def adan(
         b2: Decay of the mean of its changes.
         b3: Decay of the second moment.
         lookahead: The weight of the change. The default is optax's, `1 - b2`. The paper's is `b2`.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.adan(0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # the first step is as long as the rate
+        0.900
     """
     rule = Adan(b1, b2, b3, eps, eps_root, 1 - b2 if lookahead is None else lookahead)
     return build([rule], learning_rate, weight_decay=weight_decay, mask=mask, **options)

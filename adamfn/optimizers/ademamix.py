@@ -61,6 +61,13 @@ def ademamix(
     Args:
         b3: Decay of the slow moment, a number or a schedule.
         alpha: The slow moment's weight, a number or a schedule.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.ademamix(0.1, b3=0.99), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # Adam's 0.1, and 0.005 from the slow moment
+        0.895
     """
     rule = AdEMAMix(b1, b2, eps, eps_root, mu_dtype, b3=b3, alpha=alpha)
     return build([rule], learning_rate, weight_decay=weight_decay, mask=mask, **options)

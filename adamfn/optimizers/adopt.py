@@ -87,6 +87,15 @@ def adopt(
         eps: The least that a gradient is divided by.
         use_clipping: Clip each element of the divided gradient.
         clip_value_fn: The limit of that clip, as a function of the steps taken.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.adopt(0.1), 1.0, 4.0
+        >>> state = opt.init(weight)
+        >>> for _ in range(2):
+        ...     weight, state = adamfn.step(opt, grad, state, weight)
+        >>> print(f"{weight:.3f}")  # no step, and then rate * (1 - b1)
+        0.990
     """
     rule = Adopt(b1, b2, eps, mu_dtype, nesterov, clip_value_fn if use_clipping else None)
     return build([rule], learning_rate, **options)

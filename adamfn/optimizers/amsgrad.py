@@ -61,6 +61,14 @@ def amsgrad(
     bias_correction_nu: bool = True,
     **options: Unpack[Options],
 ) -> Optimizer:
-    """`adam` whose denominator never shrinks. With both corrections off it is the paper's."""
+    """`adam` whose denominator never shrinks. With both corrections off it is the paper's.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.amsgrad(0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # the first step is as long as the rate
+        0.900
+    """
     rule = AMSGrad(b1, b2, eps, eps_root, mu_dtype, False, bias_correction_mu, bias_correction_nu)
     return build([rule], learning_rate, **options)

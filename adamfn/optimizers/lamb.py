@@ -57,6 +57,15 @@ def lamb(
     mask: Any = None,
     **options: Unpack[BaseOptions],
 ) -> Optimizer:
-    """`adamw` in which each leaf moves by the rate times its own norm, for very large batches."""
+    """`adamw` in which each leaf moves by the rate times its own norm, for very large batches.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> opt = adamfn.lamb(0.1)
+        >>> weights, grads = jnp.array([3.0, 4.0]), jnp.array([0.0, 70.0])
+        >>> weights, state = adamfn.step(opt, grads, opt.init(weights), weights)
+        >>> print(weights.round(2))  # a step of 0.1 times the weights' norm, 5
+        [3.  3.5]
+    """
     rules = [Adam(b1, b2, eps, eps_root), WeightDecay(), TrustRatio(), Rate()]
     return build(rules, learning_rate, weight_decay=weight_decay, mask=mask, **options)

@@ -53,6 +53,14 @@ def lars(
         trust_coefficient: The scaled gradient's norm over the weight's.
         eps: Added to the gradient's norm.
         trust_ratio_mask: Which leaves are scaled, in any form that `mask` takes.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> opt = adamfn.lars(1.0, trust_coefficient=0.1)
+        >>> weights, grads = jnp.array([3.0, 4.0]), jnp.array([0.0, 70.0])
+        >>> weights, state = adamfn.step(opt, grads, opt.init(weights), weights)
+        >>> print(weights.round(2))  # a step of 0.1 times the weights' norm, 5
+        [3.  3.5]
     """
     if weight_decay_mask == _NONE:
         weight_decay = None

@@ -57,6 +57,13 @@ def lion(
     Args:
         b1: The mean's share of the blend.
         b2: Decay of the mean.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.lion(0.1, weight_decay=0), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # only the gradient's sign counts
+        0.900
     """
     rule = Lion(b1, b2, mu_dtype)
     return build([rule], learning_rate, weight_decay=weight_decay, mask=mask, **options)

@@ -71,6 +71,14 @@ def novograd(
         b1: Decay of the running sum of steps.
         b2: Decay of the mean of the gradient's squared norm.
         weight_decay: Added to each step before the momentum.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> opt = adamfn.novograd(0.5)
+        >>> weights, grads = jnp.array([3.0, 4.0]), jnp.array([0.0, 70.0])
+        >>> weights, state = adamfn.step(opt, grads, opt.init(weights), weights)
+        >>> print(weights.round(2))  # the first step's norm is the rate
+        [3.  3.5]
     """
     rules = [NovoGrad(b1, b2, eps, eps_root), Rate()]
     return build(rules, learning_rate, weight_decay=weight_decay, **options)

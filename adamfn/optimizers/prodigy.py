@@ -121,6 +121,12 @@ def prodigy(
         estim_lr_coef: Multiplies each later estimate.
         safeguard_warmup: Keep a warm-up in `learning_rate` from inflating the estimate.
         weight_decay_mask: optax's name for `mask`.
+
+    Example:
+        >>> import adamfn
+        >>> result = adamfn.minimize(lambda x: (x - 2) ** 2, 0.0, adamfn.prodigy(), steps=300)
+        >>> print(f"{result.params:.2f}")
+        2.00
     """
     b3 = betas[1] ** 0.5 if beta3 is None else beta3
     rule = Prodigy(*betas, b3, eps, estim_lr0, estim_lr_coef, safeguard_warmup)

@@ -54,6 +54,13 @@ def radam(
 
     Args:
         threshold: The effective number of gradients seen from which steps are adaptive.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.radam(0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # the first steps are plain momentum's
+        0.600
     """
     rule = RAdam(b1, b2, eps, eps_root, None, nesterov, threshold)
     return build([rule], learning_rate, **options)

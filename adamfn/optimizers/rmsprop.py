@@ -110,6 +110,13 @@ def rmsprop(
         momentum: Decay of a running sum of the steps, or None to keep none.
         nesterov: Look one step ahead with the momentum.
         bias_correction: Correct the averages for their start at zero, as Adam does.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.rmsprop(0.1, decay=0.75), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # 0.1 * 4 / sqrt(0.25 * 16)
+        0.800
     """
     kind = CenteredRMSProp if centered else RMSProp
     rules: list[Rule] = [kind(decay, eps, initial_scale, eps_in_sqrt, bias_correction)]
@@ -127,6 +134,14 @@ def scale_by_rms(
     bias_correction: bool = False,
     **options: Unpack[Options],
 ) -> Optimizer:
-    """`rmsprop`'s direction, with no learning rate or sign, for a chain of your own."""
+    """`rmsprop`'s direction, with no learning rate or sign, for a chain of your own.
+
+    Example:
+        >>> import adamfn, optax
+        >>> opt = adamfn.chain(adamfn.scale_by_rms(0.75), optax.scale_by_learning_rate(0.1))
+        >>> update, state = opt.update(4.0, opt.init(1.0), 1.0)
+        >>> print(f"{update:.3f}")
+        -0.200
+    """
     rule = RMSProp(decay, eps, initial_scale, eps_in_sqrt, bias_correction)
     return build([rule], None, **options)

@@ -76,6 +76,15 @@ def rprop(
         eta_minus: What multiplies a size when the gradient's sign flips.
         eta_plus: What multiplies it when the sign stays.
         delayed: Apply each step one call late, as optax does. False gives the paper's method.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.rprop(0.1, delayed=False), 1.0, 4.0
+        >>> state = opt.init(weight)
+        >>> for _ in range(2):
+        ...     weight, state = adamfn.step(opt, grad, state, weight)
+        >>> print(f"{weight:.3f}")  # steps of 0.1 and 0.12
+        0.780
     """
     if callable(learning_rate):
         raise TypeError("rprop adapts its own step sizes, so its rate cannot be a schedule.")

@@ -121,6 +121,15 @@ def schedule_free_adamw(
         b1: How near to the average the gradient is taken.
         weight_lr_power: A step's weight in the average is the rate to this power.
         state_dtype: The dtype that the average's offset is rounded to between steps.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.schedule_free_adamw(0.1), 1.0, 4.0
+        >>> state = opt.init(weight)
+        >>> for _ in range(3):
+        ...     weight, state = adamfn.step(opt, grad, state, weight)
+        >>> print(f"{adamfn.eval_params(state, weight):.3f}")  # the mean of 0.9, 0.8 and 0.7
+        0.800
     """
     rule = RMSProp(b2, eps, eps_in_sqrt=False, bias_correction=True)
     rate, ending = _averaging(learning_rate, warmup_steps, b1, weight_lr_power, state_dtype)
@@ -137,6 +146,16 @@ def schedule_free_sgd(
     state_dtype: Dtype | None = None,
     **options: Unpack[MaskOptions],
 ) -> Optimizer:
-    """`schedule_free_adamw` with plain gradient steps. Evaluate `eval_params(state, params)`."""
+    """`schedule_free_adamw` with plain gradient steps. Evaluate `eval_params(state, params)`.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.schedule_free_sgd(0.025), 1.0, 4.0
+        >>> state = opt.init(weight)
+        >>> for _ in range(3):
+        ...     weight, state = adamfn.step(opt, grad, state, weight)
+        >>> print(f"{adamfn.eval_params(state, weight):.3f}")  # the mean of 0.9, 0.8 and 0.7
+        0.800
+    """
     rate, rules = _averaging(learning_rate, warmup_steps, b1, weight_lr_power, state_dtype)
     return build(rules, rate, weight_decay=weight_decay, **options)

@@ -62,6 +62,15 @@ def sgd(
         momentum: Decay of the running sum of gradients, or None to keep none.
         nesterov: Look one step ahead with the momentum.
         accumulator_dtype: The dtype that the momentum is rounded to between steps.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.sgd(0.01, momentum=0.5), 1.0, 4.0
+        >>> state = opt.init(weight)
+        >>> for _ in range(2):
+        ...     weight, state = adamfn.step(opt, grad, state, weight)
+        >>> print(f"{weight:.3f}")  # steps of 0.04 and 0.06
+        0.900
     """
     rules = [] if momentum is None else [Trace(momentum, nesterov, accumulator_dtype)]
     return build(rules, learning_rate, **options)
@@ -74,5 +83,13 @@ def trace(
     accumulator_dtype: Dtype | None = None,
     **options: Unpack[Options],
 ) -> Optimizer:
-    """`sgd`'s momentum, with no learning rate or sign, for a chain of your own."""
+    """`sgd`'s momentum, with no learning rate or sign, for a chain of your own.
+
+    Example:
+        >>> import adamfn, optax
+        >>> opt = adamfn.chain(adamfn.trace(0.9), optax.scale_by_learning_rate(0.1))
+        >>> update, state = opt.update(4.0, opt.init(1.0), 1.0)
+        >>> print(f"{update:.3f}")
+        -0.400
+    """
     return sgd(None, decay, nesterov, accumulator_dtype, **options)

@@ -50,7 +50,15 @@ class Signum(Rule):
 
 @factory
 def sign_sgd(learning_rate: Scheduled | None, **options: Unpack[Options]) -> Optimizer:
-    """Every weight moves by the rate, against its gradient's sign. It keeps no moments."""
+    """Every weight moves by the rate, against its gradient's sign. It keeps no moments.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.sign_sgd(0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # only the gradient's sign counts
+        0.900
+    """
     return build([SignSGD()], learning_rate, **options)
 
 
@@ -66,5 +74,12 @@ def signum(
     Args:
         beta: Decay of the mean.
         accumulator_dtype: The dtype that the mean is rounded to between steps.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.signum(0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # only the sign counts
+        0.900
     """
     return build([Signum(beta, accumulator_dtype)], learning_rate, **options)

@@ -72,5 +72,11 @@ def sm3(
     Args:
         momentum: Decay of the running mean of the steps.
         eps: Added to the sum, inside the root.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> state = adamfn.sm3(0.1).init(jnp.ones((256, 512)))
+        >>> state.mu.shape  # one sum for each row and each column
+        (768,)
     """
     return build([SM3(momentum, eps)], learning_rate, **options)

@@ -43,5 +43,13 @@ def yogi(
     eps: NonNegative = 1e-3,
     **options: Unpack[Options],
 ) -> Optimizer:
-    """`adam` whose steps grow only slowly when gradients become small or rare."""
+    """`adam` whose steps grow only slowly when gradients become small or rare.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.yogi(0.1), 1.0, 4.0
+        >>> weight, state = adamfn.step(opt, grad, opt.init(weight), weight)
+        >>> print(f"{weight:.3f}")  # the first step is as long as the rate
+        0.900
+    """
     return build([Yogi(b1, b2, eps)], learning_rate, **options)

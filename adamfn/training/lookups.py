@@ -28,6 +28,15 @@ def value_and_sparse_grad(
             indices that `loss` looks up in it: an array, or a list of arrays. A row that is
             left out reads as NaN.
         has_aux: Whether `loss` returns `(value, aux)`.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> def loss(params, words):
+        ...     return params["table"][words].sum()
+        >>> differentiate = adamfn.value_and_sparse_grad(loss, lambda words: {"table": words})
+        >>> value, grads = differentiate({"table": jnp.ones((1000, 8))}, jnp.array([3, 7]))
+        >>> print(grads["table"].indices, grads["table"].values.shape)
+        [3 7] (2, 8)
     """
 
     def value_and_grad(params: Any, *args: Any, **kwargs: Any) -> Any:

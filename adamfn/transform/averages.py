@@ -21,6 +21,15 @@ def eval_params(state: Any, params: Params) -> Params:
 
     For any other optimizer it is `params`. `state` may be that of any chain or wrapper, adamfn's
     or optax's, in which no link comes after a schedule-free one.
+
+    Example:
+        >>> import adamfn
+        >>> opt, weight, grad = adamfn.sgd(0.025, ema=0.5), 1.0, 4.0
+        >>> state = opt.init(weight)
+        >>> for _ in range(2):
+        ...     weight, state = adamfn.step(opt, grad, state, weight)
+        >>> print(f"{adamfn.eval_params(state, weight):.3f}")  # (0.5 * 0.9 + 0.8) / 1.5
+        0.833
     """
     nodes = nodes_with(state, _SCHEDULE_FREE) + nodes_with(state, "average_weight")
     if not nodes:

@@ -31,6 +31,16 @@ def compensate(rounding: Rounding = "compensated") -> Optimizer:
 
     Args:
         rounding: "compensated" (2 more bytes a weight) or "stochastic" (none).
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp, optax
+        >>> opt, weight = optax.chain(optax.sgd(1.0), adamfn.compensate()), jnp.bfloat16(300)
+        >>> state = opt.init(weight)
+        >>> for _ in range(4):  # bfloat16 has nothing between 298 and 300
+        ...     update, state = opt.update(jnp.bfloat16(0.5), state, weight)
+        ...     weight = optax.apply_updates(weight, update)
+        >>> float(weight)
+        298.0
     """
     return build([Compensate()], 1.0, rounding=rounding)
 
@@ -84,6 +94,13 @@ def chain(*links: Any) -> Optimizer:
 
     Every link, optax's too, works in float32. The state is a tuple of the links' states and, last,
     that of `compensate`. Rounding is stochastic if one of the adamfn links asks for that.
+
+    Example:
+        >>> import adamfn, optax
+        >>> opt = adamfn.chain(optax.clip(1.0), adamfn.sgd(0.25))
+        >>> update, state = opt.update(4.0, opt.init(1.0), 1.0)
+        >>> print(update)
+        -0.25
     """
     for link in links:
         if not (hasattr(link, "init") and hasattr(link, "update")):

@@ -47,6 +47,12 @@ def describe(opt: Any, params: Any) -> Table:
 
     It allocates nothing, and `params` may be the result of `jax.eval_shape`. For an `adamfn.chain`
     it lists what the adamfn links do, and counts the bytes of all links.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> table = adamfn.describe(adamfn.adam(1e-3, moments="8bit"), {"w": jnp.ones(100)})
+        >>> print(table.splitlines()[-1])
+        100 parameters, 200 bytes of state (2.00 each)
     """
     plans = plans_of(opt, "describe")
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(*kind) if (kind := aval(x)) else x, params)

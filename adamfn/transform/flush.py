@@ -15,6 +15,13 @@ def flush(opt: Any, state: S, params: Params) -> tuple[Params, S]:
     """Step on the gradients that `accumulate` has gathered so far: returns `(params, state)`.
 
     Call it when the data ends. If the window is empty, nothing changes.
+
+    Example:
+        >>> import adamfn
+        >>> opt = adamfn.sgd(0.25, accumulate=8)
+        >>> weight, state = adamfn.step(opt, 4.0, opt.init(3.0), 3.0)
+        >>> print(weight, adamfn.flush(opt, state, weight)[0])
+        3.0 2.0
     """
     plans = [plan for plan in plans_of(opt, "flush") if plan.accumulate is not None]
     if not plans:

@@ -61,6 +61,15 @@ def build(
         maximize: Negate the gradient first.
         count_each_leaf: A leaf's `ctx.t` counts only the steps in which it had a gradient.
         options: Any of the shared options.
+
+    Example:
+        >>> import adamfn
+        >>> class Halve(adamfn.extend.Rule):
+        ...     def direction(self, g, old, new, ctx):
+        ...         return g / 2
+        >>> opt = adamfn.extend.build([Halve()], 0.25)
+        >>> print(adamfn.step(opt, 4.0, opt.init(1.0), 1.0)[0])
+        0.5
     """
     options = checked_options(options)
     learning_rate = checked("learning_rate", learning_rate, Scheduled | None)
@@ -123,6 +132,13 @@ def step(opt: Any, grads: Any, state: S, params: Params, **extra_args: Any) -> t
     `opt` is any optax transform. If it is or holds one of adamfn's, it runs in float32, and
     bfloat16 and float16 weights are rounded once, at its end. `extra_args` go to `opt.update`,
     such as `weight=` for an optimizer with `weighted=True`.
+
+    Example:
+        >>> import adamfn
+        >>> opt, params, grads = adamfn.sgd(0.25), {"w": 3.0}, {"w": 4.0}
+        >>> params, state = adamfn.step(opt, grads, opt.init(params), params)
+        >>> print(params["w"])
+        2.0
     """
     if params is None:
         raise ValueError("step needs params: call step(opt, grads, state, params).")

@@ -24,6 +24,13 @@ def learning_rate(opt: Any, state: Any, path: str | None = None) -> jax.Array:
             to its updates is not counted.
         path: A leaf's path, such as "encoder/0/kernel", for the rate of that leaf's group. A
             frozen leaf's is 0, and an `lr_scale` for each layer gives a vector.
+
+    Example:
+        >>> import adamfn, optax
+        >>> opt = adamfn.sgd(optax.linear_schedule(1.0, 0.0, 4))
+        >>> weight, state = adamfn.step(opt, 4.0, opt.init(1.0), 1.0)
+        >>> print(adamfn.learning_rate(opt, state))
+        0.75
     """
     plans = [plan for plan in plans_of(opt, "learning_rate") if plan.pipeline.rate is not None]
     if len(plans) != 1:
@@ -52,6 +59,13 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         `step`, the steps taken; `learning_rate`, that step's, before any group's scale;
         `grad_norm`, before clipping; `update_norm`, before rounding; and `skipped`, the gradients
         that `skip_nonfinite` has left out so far.
+
+    Example:
+        >>> import adamfn
+        >>> opt, params = adamfn.sgd(0.5, clip_norm=1.0, metrics=True), [0.0, 0.0]
+        >>> params, state = adamfn.step(opt, [3.0, 4.0], opt.init(params), params)
+        >>> print("{grad_norm:.1f} {update_norm:.1f}".format(**adamfn.metrics(state)))
+        5.0 0.5
     """
     found = [node for node in own_states(state) if "grad_norm" in node._fields]
     if len(found) != 1:
@@ -68,6 +82,11 @@ def global_norm(grads: Any, params: Any = None) -> jax.Array:
         grads: Arrays, `Rows` or None. Repeated rows are summed first.
         params: Needed for `Rows` with negative indices or with padding, since only its table says
             which rows those are. Without it a negative index gives NaN.
+
+    Example:
+        >>> import adamfn
+        >>> print(adamfn.global_norm({"a": 3.0, "b": 4.0, "frozen": None}))
+        5.0
     """
     leaves, structure = flatten(grads, lambda x: x is None or isinstance(x, Rows))
     tables = [None] * len(leaves) if params is None else align(structure, params, "the parameters'")
