@@ -25,6 +25,13 @@ def losses(results: Results, ax: "Axes | None" = None, *, smooth: int = 1) -> "A
     """The loss at each step, averaged over `smooth` steps, with validation results as dots.
 
     The scale is logarithmic if every loss is positive.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> def loss(w):
+        ...     return jnp.sum((w - 2) ** 2)
+        >>> result = adamfn.minimize(loss, jnp.zeros(2), adamfn.adam(0.1), steps=50)
+        >>> adamfn.plot.losses(result).figure.savefig("losses.png")
     """
     ax, runs = _axes(ax), _labelled(results)
     for label, result in runs.items():
@@ -52,6 +59,13 @@ def trajectory(
 
     `select` picks from the result's `trajectory`, whose leaves have the step as their first
     axis: `lambda w: w["bias"][:, 0]`.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> def loss(w):
+        ...     return jnp.sum((w - 2) ** 2)
+        >>> result = adamfn.minimize(loss, jnp.zeros(2), adamfn.adam(0.1), steps=9, trajectory=True)
+        >>> adamfn.plot.trajectory(result).figure.savefig("trajectory.png")
     """
     ax = _axes(ax)
     for label, result in _labelled(results).items():
@@ -70,7 +84,15 @@ def contour(
     xlim: tuple[float, float] | None = None,
     ylim: tuple[float, float] | None = None,
 ) -> "Axes":
-    """Each run's path over the contours of `loss(params)`, for a model of two numbers."""
+    """Each run's path over the contours of `loss(params)`, for a model of two numbers.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> def loss(w):
+        ...     return jnp.sum((w - 2) ** 2)
+        >>> result = adamfn.minimize(loss, jnp.zeros(2), adamfn.adam(0.1), steps=9, trajectory=True)
+        >>> adamfn.plot.contour(loss, result).figure.savefig("contour.png")
+    """
     runs = _labelled(results)
     paths = {label: _path(result, lambda weights: weights) for label, result in runs.items()}
     points = np.concatenate(list(paths.values()))

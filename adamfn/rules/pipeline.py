@@ -67,4 +67,11 @@ class Pipeline:
 
 
 def value_at(x: Scalar | Schedule | None, count: Array) -> Any:
+    """A number as it is, or a schedule's value after `count` steps.
+
+    Example:
+        >>> from adamfn.extend import value_at
+        >>> print(value_at(0.5, 3), value_at(lambda count: 2 * count, 3))
+        0.5 6
+    """
     return x(count) if callable(x) else x

@@ -44,7 +44,14 @@ def by_parts(fn: Callable[[Array], Array], x: Array) -> Array:
 
 
 def abs_sq(x: Array) -> Array:
-    """|x|**2, real also for complex `x`."""
+    """|x|**2, real also for complex `x`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from adamfn.extend import abs_sq
+        >>> print(abs_sq(jnp.array(3 + 4j)))
+        25.0
+    """
     return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
 
 

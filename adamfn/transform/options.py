@@ -75,7 +75,13 @@ def is_zero(x: Any) -> bool:
 
 
 def own_option(options: Any, name: str, alias: str, value: Any) -> Any:
-    """`options`, with `name` set by a factory's own argument `alias`."""
+    """`options`, with `name` set by a factory's own argument `alias`.
+
+    Example:
+        >>> from adamfn.extend import own_option
+        >>> print(own_option({}, "mask", "weight_decay_mask", "kernel"))
+        {'mask': 'kernel'}
+    """
     if value is None or is_zero(value):
         return options
     if options.get(name) is not None:
@@ -129,7 +135,17 @@ T = TypeVar("T")
 
 
 def factory(fn: Callable[P, T]) -> Callable[P, T]:
-    """Spell out `**options` in a factory's signature and docs, and check every argument."""
+    """Spell out `**options` in a factory's signature and docs, and check every argument.
+
+    Example:
+        >>> from adamfn.extend import Scheduled, build, factory
+        >>> @factory
+        ... def descent(learning_rate: Scheduled, **options):
+        ...     return build([], learning_rate, **options)
+        >>> descent(-1)
+        Traceback (most recent call last):
+        ValueError: learning_rate must be a number in [0, inf), got -1.
+    """
     *own, _ = inspect.signature(fn).parameters.values()
     shared = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=x, annotation=_HINTS[name])
@@ -142,7 +158,14 @@ def factory(fn: Callable[P, T]) -> Callable[P, T]:
 
 
 def with_defaults(fn: Callable[P, T], name: str, doc: str, **defaults: Any) -> Callable[P, T]:
-    """A factory like `fn`, but for the defaults of some keyword arguments."""
+    """A factory like `fn`, but for the defaults of some keyword arguments.
+
+    Example:
+        >>> import adamfn
+        >>> small = adamfn.extend.with_defaults(adamfn.adam, "small", "8-bit Adam.", moments="8bit")
+        >>> small(0.1) == adamfn.adam(0.1, moments="8bit")
+        True
+    """
     parameters = inspect.signature(fn).parameters.values()
     signature = _Signature([p.replace(default=defaults.get(p.name, p.default)) for p in parameters])
     return _checking(functools.partial(fn, **defaults), signature, name, doc)
