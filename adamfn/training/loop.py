@@ -183,7 +183,8 @@ def _run(
         last = partial(body, partial(take, task.last_batch))
         return lax.while_loop(lambda x: running(x) & short[x[1]], last, loop)
 
-    records = jax.tree.map(lambda x: lax.broadcast(jnp.zeros_like(x), (room,)), shapes)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, out_sharding=x.sharding), shapes)
+    records = jax.tree.map(lambda x: lax.broadcast(x, (room,)), zeros)
     carry, i, status, records = lax.while_loop(
         running,
         partial(body, full) if short is None else epoch,
