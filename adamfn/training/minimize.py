@@ -1,7 +1,7 @@
-"""`minimize`: check the arguments, then feed chunks to a run until something ends it."""
+"""`minimize`: check the arguments, set a run up, and drive it."""
 
-import math
-import time
+import contextlib
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from adamfn.training import batches, model
+from adamfn.training.batches import Shuffled, Source
+from adamfn.training.checkpoint import Checkpoints
+from adamfn.training.data import examples, is_stream, size_of
+from adamfn.training.driver import Driver
 from adamfn.training.lookups import Lookups
-from adamfn.training.loop import Carry, Inputs, Task, compiled
-from adamfn.training.result import Reason, Result, StoppedEarly
-from adamfn.training.run import Run
+from adamfn.training.loop import Loop
+from adamfn.training.model import split
+from adamfn.training.objective import Objective
+from adamfn.training.result import Result, StoppedEarly
+from adamfn.training.start import run_from, starting_result
+from adamfn.training.stream import Stream
+from adamfn.training.task import Inputs, Task
+from adamfn.training.team import Team
+from adamfn.training.traced import require_concrete
+from adamfn.training.validation import scorer
 from adamfn.transform.arguments import Count, NonNegative, checked
-from adamfn.transform.averages import eval_params
 from adamfn.transform.optimizer import Params, without_rate
-
-# Ctrl-C and the progress bar wait for the chunk to end.
-_CHUNK_SECONDS = 0.5
 
 
 def minimize(
@@ -33,6 +39,7 @@ def minimize(
     steps: int | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
+    model_state: Any = None,
     key: Any = None,
     with_key: bool = False,
     has_aux: bool = False,
@@ -43,6 +50,9 @@ def minimize(
     tolerance: float | None = None,
     trajectory: bool = False,
     lookups: Lookups | None = None,
+    callback: Callable[[Result[Params]], Any] | None = None,
+    callback_every: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Result[Params]:
     """Train `params` in a compiled loop.
@@ -52,105 +62,126 @@ def minimize(
 
     Args:
         loss: `loss(params)`, or with data `loss(params, batch)`. It returns a scalar.
-        params: Any tree; its floating-point leaves are trained. Or a `Result`, to continue it.
+        params: Any tree; its floating-point leaves are trained. Of an NNX model, its `Param`s
+            are. Or a `Result`, to continue it.
         opt: Any optax transform.
-        data: A tree of arrays with one example a row, or an iterable of batches.
+        data: A tree of arrays with one example a row, a DataFrame, or an iterable of batches.
         steps: How many steps to take.
         epochs: Instead of `steps`, how many times to go through the data.
         batch_size: None for full-batch descent, 1 for stochastic, more for mini-batches.
+        model_state: What the model updates itself, such as BatchNorm's statistics. The loss is
+            then `loss(params, model_state, batch)`, and returns `(value, model_state)`. A
+            continued run goes on from its result's.
         key: A JAX key or an integer seed, for shuffling and for `with_key`.
         with_key: Pass `loss` a new random key at each step, as its last argument.
-        has_aux: `loss` returns `(value, aux)`, and the result keeps each step's `aux`.
+        has_aux: `loss` also returns `aux`, as its last item, and the result keeps each step's.
         maximize: Ascend instead. Higher validation results are then the better ones.
-        validation: Held-out data for `loss`, or a function from the weights to a score.
-        validate_every: Steps between validations: by default an epoch of mini-batches, else 100.
+        validation: Held-out data for `loss`, or a function of the weights, and of `model_state`
+            if there is one. It returns a score, or a dict of metrics with the score as "loss".
+        validate_every: Steps between validations: by default an epoch of batches, else 100.
         patience: Stop after this many validations in a row that do not beat the best.
         tolerance: Stop when the gradient's global norm is at most this.
         trajectory: Keep the weights of every step.
         lookups: Maps a batch to the rows that it reads, as for `value_and_sparse_grad`.
+        callback: Called with the result so far. It stops the run by returning True.
+        callback_every: Steps between those calls: by default as between validations.
+        checkpoint: A folder to save the run to, and to resume it from. `steps` and `epochs` then
+            count the whole run.
         progress: Show a progress bar, on a terminal or in a notebook.
+
+    Example:
+        >>> import adamfn
+        >>> import jax.numpy as jnp
+        >>> def loss(slope, batch):
+        ...     return jnp.mean((slope * batch["x"] - batch["y"]) ** 2)
+        >>> data = {"x": [1.0, 2.0, 3.0, 4.0], "y": [3.0, 6.0, 9.0, 12.0]}
+        >>> result = adamfn.minimize(loss, 0.0, adamfn.adam(0.1), data, epochs=200, batch_size=2)
+        >>> result.stopped, result.steps, round(float(result.params), 2)
+        ('finished', 400, 3.0)
     """
+    # Under jit even a constant is a tracer.
+    require_concrete((params, model_state, key, jax.lax.iota(np.int32, 1)))
     if (steps is None) == (epochs is None):
         raise ValueError("Pass either steps or epochs, but not both.")
-    counts = {"steps": steps, "epochs": epochs, "batch_size": batch_size}
-    counts |= {"validate_every": validate_every, "patience": patience}
-    steps, epochs, batch_size, validate_every, patience = (
+    counts = {"steps": steps, "epochs": epochs, "batch_size": batch_size, "patience": patience}
+    counts |= {"validate_every": validate_every, "callback_every": callback_every}
+    steps, epochs, batch_size, patience, validate_every, callback_every = (
         None if x is None else int(checked(name, x, Count)) for name, x in counts.items()
     )
     tolerance = checked("tolerance", tolerance, NonNegative | None)
     _require("data", data, epochs=epochs, batch_size=batch_size, lookups=lookups)
     _require("validation", validation, validate_every=validate_every, patience=patience)
+    _require("callback", callback, callback_every=callback_every)
     if not (hasattr(opt, "init") and hasattr(opt, "update")):
         raise TypeError(f"opt must be an optimizer, such as adamfn.adam(1e-3), got {opt!r}.")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of the result so far, got {callback!r}.")
 
-    start = params if isinstance(params, Result) else _beginning(params, opt, key, trajectory)
-    kept = {"trajectory": start.trajectory is not None, "has_aux": start.aux is not None}
-    if start.steps and kept != {"trajectory": trajectory, "has_aux": has_aux}:
-        raise ValueError(f"To continue this result, pass what it was made with: {kept}.")
-    if key is not None and not np.array_equal(_key_data(key), start.key):
-        raise ValueError("A continued run keeps its key. Pass the same one, or none.")
-    source = _source(data, batch_size, epochs, start)
-    if epochs and source.steps_an_epoch:
-        steps = epochs * source.steps_an_epoch
-
-    weights, rest = model.split(start.training_params)
-    # If the state's average cannot be read, say so now rather than after the run.
-    eval_params(start.state, weights)
-    opt, rate = without_rate(opt)
-    task = Task(loss, opt, lookups, maximize, has_aux, with_key, trajectory, source.last_batch)
-    key = jax.random.wrap_key_data(jnp.asarray(start.key), impl="threefry2x32")
-    inputs = Inputs(rest, rate, key, tolerance)
-    run = Run(task, inputs, start, Carry(weights, jax.tree.map(model.strong, start.state)))
-    score = None if validation is None else _scorer(validation, task, inputs)
-    every = (
-        validate_every or (isinstance(source, batches.Shuffled) and source.steps_an_epoch) or 100
+    start = starting_result(params, model_state, key, trajectory, has_aux)
+    first_step, first_epoch = (0, 0) if checkpoint else (start.steps, start.position[0])
+    end_epoch = None if epochs is None else first_epoch + epochs
+    callback_every = callback_every or validate_every
+    by_epoch = bool(validation is not None and not validate_every) or bool(
+        callback and not callback_every
     )
+    source = _source(data, batch_size, start, end_epoch, by_epoch)
+    if epochs and source.steps_an_epoch:
+        steps, end_epoch = epochs * source.steps_an_epoch, None
+    end = None if steps is None else first_step + steps
 
-    try:
-        with tqdm(total=steps, unit="step", disable=None if progress else True) as bar:
-            stopped = _train(run, source, steps, score, every, patience, bar)
-    except KeyboardInterrupt:
-        stopped = "interrupted"
-    result = run.result(stopped)
-    causes = {
-        "nonfinite": f"The loss or the weights are not finite at step {run.failed_at}",
-        "interrupted": f"Interrupted at step {result.steps}",
-        "exhausted": f"The data ran out at step {result.steps}",
-    }
-    if stopped in causes:
+    model, rest = split(start.training_params, start.model_state)
+    team = Team((model.weights, source.data))
+    model = team.place(model)
+    objective = Objective(loss, rest, has_aux, with_key)
+    key = jax.random.wrap_key_data(jnp.asarray(start.key), impl="threefry2x32")
+
+    # Every run passes here, whether it is new, continued or resumed.
+    run = run_from(start, opt, model, rest, team, trajectory, maximize)
+    # The run alone holds these now, so that they are freed as it moves on.
+    del model
+
+    at_any_rate, rate = without_rate(opt)
+    task = Task(objective, at_any_rate, lookups, maximize, trajectory)
+    loop = Loop(task, Inputs(rest.arrays, rate, key, tolerance), source, team)
+    score = None if validation is None else scorer(validation, objective, key, team)
+    driver = Driver(
+        run,
+        loop,
+        source,
+        team,
+        end,
+        end_epoch,
+        score,
+        validate_every,
+        patience,
+        callback,
+        callback_every,
+    )
+    with contextlib.ExitStack() as stack:
+        if checkpoint:
+            options = {"key": start.key, "batch_size": batch_size, "maximize": maximize}
+            options |= {"with_key": with_key, "has_aux": has_aux, "trajectory": trajectory}
+            options["the number of examples"] = source.steps_an_epoch and size_of(source.data)
+            driver.checkpoints = Checkpoints(checkpoint, run, options)
+            stack.callback(driver.checkpoints.close)
+            driver.checkpoints.resume(
+                lambda: task.record_shapes(run.point.carry.model, source.example(), key), maximize
+            )
+            if end is not None and run.point.step > end:
+                raise ValueError(
+                    f"With checkpoint, steps and epochs count the whole run. They ask for {end} "
+                    f"steps, but it has taken {run.point.step}."
+                )
+        done = run.point.step - first_step
+        bar = tqdm(total=steps, initial=done, unit="step", disable=None if progress else True)
+        result = driver.train(stack.enter_context(bar))
+    if driver.warning:
         warning = StoppedEarly(
-            f"{causes[stopped]}. The result holds the weights and state after {result.steps} steps."
+            f"{driver.warning}. The result holds the weights and state after {result.steps} steps."
         )
         warning.result = result
         warnings.warn(warning, stacklevel=2)
     return result
-
-
-def _train(
-    run: Run,
-    source: batches.Whole,
-    steps: int | None,
-    score: Callable[[Any], Any] | None,
-    every: int,
-    patience: int | None,
-    bar: Any,
-) -> Reason:
-    end = math.inf if steps is None else run.point.step + steps
-    pace = 1
-    while (step := run.point.step) < end:
-        began = time.perf_counter()
-        until_validation = every - step % every if score else pace
-        chunk = source.take(step, int(min(pace, end - step, until_validation)))
-        if chunk is None:
-            return "finished" if steps is None else "exhausted"
-        if stopped := run.advance(chunk):
-            return stopped
-        pace = math.ceil(chunk.steps * _CHUNK_SECONDS / (time.perf_counter() - began))
-        bar.set_postfix(loss=run.records[-1]["losses"].mean(dtype=float), refresh=False)
-        bar.update(chunk.steps)
-        if score and run.point.step % every == 0 and run.validate(score) >= (patience or math.inf):
-            return "patience"
-    return "finished"
 
 
 def _require(name: str, value: Any, **dependents: Any) -> None:
@@ -159,48 +190,17 @@ def _require(name: str, value: Any, **dependents: Any) -> None:
             raise ValueError(f"{dependent} needs {name}.")
 
 
-def _key_data(key: Any) -> np.ndarray:
-    """The two words of a Threefry key, whichever generator `key` is of."""
-    key = jax.random.key(key) if isinstance(key, int | np.integer) else key
-    words = jax.random.key_data(key)
-    return np.asarray(words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32))
-
-
-def _beginning(params: Any, opt: Any, key: Any, trajectory: bool) -> Result[Any]:
-    weights, _ = model.split(params)
-    return Result(
-        params=params,
-        state=opt.init(weights),
-        losses=np.zeros(0, np.float32),
-        stopped="finished",
-        aux=None,
-        trajectory=jax.tree.map(lambda x: np.asarray(x)[None], weights) if trajectory else None,
-        validation_steps=np.zeros(0, int),
-        validation_losses=np.zeros(0),
-        best_params=None,
-        training_params=params,
-        key=_key_data(0 if key is None else key),
-        position=(0, 0),
-    )
-
-
 def _source(
-    data: Any, batch_size: int | None, epochs: int | None, start: Result[Any]
-) -> batches.Whole:
+    data: Any, batch_size: int | None, start: Result[Any], end_epoch: int | None, by_epoch: bool
+) -> Source:
     if data is None:
-        return batches.Whole(None)
-    if batches.is_stream(data, batch_size):
+        return Source(None)
+    if is_stream(data, batch_size):
         if batch_size:
             raise ValueError("data already yields batches, so leave batch_size out.")
-        return batches.Stream(data, epochs, start.position)
-    data = batches.examples(data, "data")
-    if batch_size is None or batch_size >= len(jax.tree.leaves(data)[0]):
-        return batches.Whole(data)
-    return batches.Shuffled(data, batch_size, start.key.tolist())
-
-
-def _scorer(validation: Any, task: Task, inputs: Inputs) -> Callable[[Any], Any]:
-    if callable(validation):
-        return lambda weights: validation(inputs.rest.join(weights))
-    held_out = batches.examples(validation, "validation")
-    return lambda weights: compiled(task).evaluate(inputs.rest, weights, held_out, inputs.key)[0]
+        epochs = None if end_epoch is None else max(1, end_epoch - start.position[0])
+        return Stream(data, start.steps, start.position, epochs, by_epoch)
+    data = examples(data, "data")
+    if batch_size is None or batch_size >= size_of(data):
+        return Source(data)
+    return Shuffled(data, batch_size, start.key.tolist())

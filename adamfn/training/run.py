@@ -1,32 +1,19 @@
-"""A run in progress: launches chunks, keeps their records, and steps back after a failure."""
+"""A run in progress: where it stands, what it has recorded, and the result so far."""
 
-import bisect
-import dataclasses
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from adamfn.training.batches import Chunk
-from adamfn.training.loop import CONVERGED, NONFINITE, Carry, Inputs, Outcome, Task, compiled
+from adamfn.training import window
+from adamfn.training.batches import Chunk, Position
+from adamfn.training.history import History
+from adamfn.training.loop import Loop, Report
+from adamfn.training.model import Model, Rest
 from adamfn.training.result import Reason, Result
+from adamfn.training.task import CONVERGED, NONFINITE, RUNNING, Carry, Record
+from adamfn.training.validation import Scores, losses_of
 from adamfn.transform.averages import eval_params
-
-
-class Launch(NamedTuple):
-    """One call of the loop. The loop is deterministic, so any part of it can be run again.
-
-    Attributes:
-        first: The run's step that is the chunk's step 0.
-        start: The run's step that `carry` comes before.
-    """
-
-    chunk: Chunk
-    first: int
-    start: int
-    carry: Carry
 
 
 class Point(NamedTuple):
@@ -34,112 +21,104 @@ class Point(NamedTuple):
 
     step: int
     carry: Carry
-    position: tuple[int, int]
+    position: Position
+
+
+class Failure(NamedTuple):
+    """The status that kept a step from being taken, and the step at which it showed."""
+
+    status: int
+    step: int
 
 
 class Run:
-    """The steps taken since `start`. `failed_at` is the step at which a failure showed."""
+    def __init__(
+        self, opt: Any, rest: Rest, key: np.ndarray, point: Point, past: Record, scores: Scores
+    ) -> None:
+        self.opt, self.rest, self.key = opt, rest, key
+        self.go_to(point, past, scores)
 
-    def __init__(self, task: Task, inputs: Inputs, start: Result[Any], carry: Carry) -> None:
-        self.task, self.inputs, self.start = task, inputs, start
-        self.point = Point(start.steps, carry, start.position)
-        self.launches: list[Launch] = []
-        self.records: list[dict[str, Any]] = []
-        self.validations: list[tuple[int, float]] = []
-        self.best, self.since_best = math.inf, 0
-        for step, score in zip(start.validation_steps, start.validation_losses, strict=True):
-            self._note(step, score)
-        self.best_params = start.best_params
-        self.failed_at = 0
+    def go_to(self, point: Point, past: Record, scores: Scores) -> None:
+        self.point, self.scores = point, scores
+        self.losses, self.aux, self.trajectory = map(History, past)
 
-    def advance(self, chunk: Chunk) -> Reason | None:
-        """Take the chunk's steps, unless one of them ends the run."""
-        first = self.point.step
-        while self.point.step < first + chunk.steps:
-            launch = Launch(chunk, first, self.point.step, self.point.carry)
-            self.launches = [*self.launches[-1:], launch]
-            outcome = self._call(launch, first + chunk.steps)
-            end, status, records, has_nan = jax.device_get(outcome[1:])
-            step = first + int(end)
-            taken = slice(step - launch.start)
-            self.records.append(jax.tree.map(lambda x, taken=taken: x[taken].copy(), records))
-            if status == CONVERGED:
-                self.point = self._point(step)
-                return "tolerance"
-            if status == NONFINITE or has_nan:
-                self.failed_at = step
-                self.point = self._point(self._last_good(step))
-                return "nonfinite"
-            self.point = self._point(step, outcome.carry)
+    def past(self) -> Record:
+        """Each step's loss and aux, and the weights at the start and after each step."""
+        step = self.point.step
+        return Record(
+            self.losses.first(step), self.aux.first(step), self.trajectory.first(step + 1)
+        )
+
+    def advance(self, loop: Loop, chunk: Chunk, ends_run: bool) -> Failure | None:
+        """Take the chunk's steps, up to one that must not be taken.
+
+        A call of the loop is kept whole or dropped whole, so there are never more than two copies
+        of the carry. After a drop, fewer steps are tried. Only a single step can fail for good,
+        so it does not matter whether the device repeats itself exactly.
+        """
+        length = chunk.steps
+        while (begin := self.point.step - chunk.first) < chunk.steps:
+            carry, report = loop(self.point.carry, chunk, begin, min(begin + length, chunk.steps))
+            steps = int(report.steps)
+            end = self.point.step + steps
+            if report.status != RUNNING:
+                failure = Failure(int(report.status), end - 1)
+            elif report.has_nan or (
+                report.next_fails and not (ends_run and begin + steps == chunk.steps)
+            ):
+                failure = Failure(NONFINITE, end)
+            else:
+                position = chunk.positions[begin + steps - 1] if chunk.positions else (0, 0)
+                self._keep(Point(end, carry, position), report)
+                continue
+            if steps == 1:
+                return failure
+            del carry
+            # A small gradient shows at once. A NaN may have been in the weights for some time.
+            length = steps - 1 if failure.status == CONVERGED else steps // 2
         return None
 
-    def _call(self, launch: Launch, end: int) -> Outcome:
-        chunk, first, start, carry = launch
-        bounds = map(np.int32, (first, start - first, end - first))
-        return compiled(self.task).run(self.inputs, carry, chunk[1:4], *bounds)
+    def _keep(self, point: Point, report: Report) -> None:
+        records = jax.tree.map(lambda x: x[: report.steps], report.records)
+        self.losses.write(self.point.step, records.loss)
+        self.aux.write(self.point.step, records.aux)
+        self.trajectory.write(self.point.step + 1, records.weights)
+        self.point = point
 
-    def _launch_of(self, step: int) -> Launch:
-        return self.launches[-1 if step >= self.launches[-1].start else 0]
+    def last_loss(self) -> Any:
+        return self.losses.rows[self.point.step - 1] if self.point.step else None
 
-    def _replay(self, step: int) -> Outcome:
-        return self._call(self._launch_of(step), step)
+    def shown(self, closing_window: bool = True) -> Model:
+        """The model to evaluate: after a step on a partly filled window, and at its average."""
+        model, state, _ = self.point.carry
+        weights = model.weights
+        if closing_window:
+            weights, state = window.closed(self.opt, state, weights, self.last_loss())
+        return model._replace(weights=eval_params(state, weights))
 
-    def _point(self, step: int, carry: Carry | None = None) -> Point:
-        launch = self._launch_of(step)
-        positions = launch.chunk.positions
-        position = positions[step - launch.first] if positions else (0, 0)
-        return Point(step, carry or self._replay(step).carry, position)
+    def joined(self, model: Model | None) -> tuple[Any, Any]:
+        return (None, None) if model is None else self.rest.join(model)
 
-    def _last_good(self, step: int) -> int:
-        """The last step whose weights hold no NaN and are not to blame for the failure."""
-        earliest = self.launches[0].start
-        if step > earliest:
-            # If these weights do well on the batch before, the fault is in the data.
-            before = self._launch_of(step - 1)._replace(
-                start=step - 1, carry=self._replay(step).carry
-            )
-            step -= int(self._call(before, step).status == NONFINITE)
-        later = range(earliest + 1, step + 1)
-        return earliest + bisect.bisect(later, False, key=lambda k: bool(self._replay(k).has_nan))
-
-    def weights(self) -> Any:
-        return eval_params(self.point.carry.state, self.point.carry.weights)
-
-    def validate(self, score: Callable[[Any], Any]) -> int:
-        """Score the current weights. Returns how many validations ago the best one was."""
-        weights = self.weights()
-        self._note(self.point.step, float(score(weights)))
-        if not self.since_best:
-            self.best_params = self.inputs.rest.join(weights)
-        return self.since_best
-
-    def _note(self, step: int, score: float) -> None:
-        self.validations.append((step, score))
-        signed = -score if self.task.maximize else score
-        self.since_best = 0 if signed < self.best else self.since_best + 1
-        self.best = min(self.best, signed)
-
-    def result(self, stopped: Reason) -> Result[Any]:
-        step, carry, position = self.point
-
-        def history(name: str, length: int) -> Any:
-            earlier = getattr(self.start, name)
-            parts = [earlier, *(record[name] for record in self.records)]
-            parts = [x for x in parts if x is not None] or [None]
-            return jax.tree.map(lambda *xs: np.concatenate(xs)[:length], *parts)
-
-        validations = [x for x in self.validations if x[0] <= step]
-        return dataclasses.replace(
-            self.start,
-            params=self.inputs.rest.join(self.weights()),
-            training_params=self.inputs.rest.join(carry.weights),
+    def result(self, stopped: Reason, shown: Model) -> Result[Any]:
+        carry, past = self.point.carry, self.past()
+        params, model_state = self.joined(shown)
+        best_params, best_model_state = self.joined(self.scores.best)
+        steps, metrics = self.scores.columns()
+        return Result(
+            params=params,
             state=carry.state,
+            losses=past.loss,
             stopped=stopped,
-            losses=history("losses", step),
-            aux=history("aux", step),
-            trajectory=history("trajectory", step + 1),
-            validation_steps=np.array([at for at, _ in validations], int),
-            validation_losses=np.array([x for _, x in validations], float),
-            best_params=self.best_params,
-            position=position,
+            aux=past.aux,
+            trajectory=past.weights,
+            validation_steps=steps,
+            validation_losses=losses_of(steps, metrics),
+            validation_metrics=metrics or None,
+            best_params=best_params,
+            model_state=model_state,
+            best_model_state=best_model_state,
+            training_params=self.joined(carry.model)[0],
+            key=self.key,
+            position=self.point.position,
+            strikes=0 if carry.strikes is None else int(carry.strikes),
         )

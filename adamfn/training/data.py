@@ -1,0 +1,102 @@
+"""Data as people have it, turned into trees of arrays."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adamfn.training.traced import require_concrete
+from adamfn.trees.paths import by_name, map_named
+
+
+def _is_numbers(x: Any) -> bool:
+    """Whether this is an array written as a list."""
+    return isinstance(x, list) and bool(x) and (isinstance(x[0], int | float) or _is_numbers(x[0]))
+
+
+def _is_frame(x: Any) -> bool:
+    return hasattr(x, "columns") and hasattr(x, "__array__")
+
+
+def _is_one_item(x: Any) -> bool:
+    """Whether `x` is an array of any library's, or a mapping that JAX cannot look into."""
+    if isinstance(x, Mapping):
+        return jax.tree_util.all_leaves([x])
+    return hasattr(x, "__array__") or _is_numbers(x)
+
+
+def is_stream(data: Any, batch_size: int | None) -> bool:
+    """Whether `data` yields batches. A list does if its items are containers, like (x, y)."""
+    if isinstance(data, list) and not _is_numbers(data):
+        batches = (isinstance(x, tuple | list | Mapping) or _is_frame(x) for x in data)
+        return batch_size is None and all(batches)
+    if isinstance(data, Mapping) or hasattr(data, "__array__"):
+        return False
+    is_iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    return is_iterable and jax.tree_util.all_leaves([data])
+
+
+def is_spread(x: Any) -> bool:
+    """Whether this is an array on several devices."""
+    return isinstance(x, jax.Array) and x.sharding.num_devices > 1
+
+
+def arrays(data: Any, copy: bool = False) -> Any:
+    """`data` as a tree of arrays. A DataFrame becomes a dict of its columns, in their order."""
+
+    def convert(x: Any) -> Any:
+        if _is_frame(x):
+            if len(set(x.columns)) < len(x.columns):
+                raise ValueError(f"Columns must have different names, got {list(x.columns)}.")
+            return collections.OrderedDict((name, convert(x[name])) for name in x.columns)
+        if isinstance(x, Mapping):
+            return arrays(dict(x), copy)
+        if isinstance(x, jax.Array):
+            require_concrete(x)
+        if is_spread(x) or (isinstance(x, jax.Array) and not copy):
+            return x
+        return np.asarray(x).copy() if copy else np.asarray(x)
+
+    return jax.tree.map(convert, data, is_leaf=_is_one_item)
+
+
+def checked(data: Any, name: str) -> Any:
+    """`data`, if JAX can hold every value in it."""
+
+    def check(path: str, x: Any) -> Any:
+        if isinstance(x, jax.Array):
+            return x
+        if not (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool) or x.dtype.kind == "m":
+            raise TypeError(
+                f"{name} must hold numbers, but {path} has dtype {x.dtype}. Convert it or drop it."
+            )
+        held = jax.dtypes.canonicalize_dtype(x.dtype)
+        if x.dtype.kind in "iu" and held != x.dtype and (wrong := x[x.astype(held) != x]).size:
+            raise ValueError(
+                f"In {name}, {path} holds {wrong[0]}, which does not fit JAX's {held}. Shift or "
+                'scale it, or call jax.config.update("jax_enable_x64", True).'
+            )
+        return x
+
+    return map_named(check, data)
+
+
+def examples(data: Any, name: str) -> Any:
+    """`data` as device arrays, checked to hold equally many examples."""
+    data = checked(arrays(data), name)
+    lengths = {path: len(x) if x.ndim else "no axis" for path, x in by_name(data).items()}
+    if len(set(lengths.values())) > 1 or "no axis" in lengths.values():
+        listed = ", ".join(f"{path}: {n}" for path, n in itertools.islice(lengths.items(), 8))
+        raise ValueError(f"{name} must hold arrays of one length. The lengths are {listed}.")
+    if not any(lengths.values()):
+        raise ValueError(f"{name} is empty.")
+    return jax.tree.map(jnp.asarray, data)
+
+
+def size_of(batch: Any) -> int:
+    """The number of examples."""
+    return next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 1)

@@ -1,0 +1,98 @@
+"""The devices and processes that a run is spread over."""
+
+import contextlib
+import signal
+import threading
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
+
+from adamfn.training.data import is_spread
+
+
+class Team:
+    """Processes that share arrays must make the same calls in the same order, or they hang.
+
+    So whatever one of them decides by its own clock, data or callback, all settle here first.
+
+    Attributes:
+        everywhere: The layout that gives each device of the mesh a whole array. None with no mesh.
+        shared: Whether other processes take part.
+        interrupted: Whether Ctrl-C has reached this process of a shared run.
+    """
+
+    def __init__(self, arrays: Any) -> None:
+        layouts = (x.sharding for x in jax.tree.leaves(arrays) if is_spread(x))
+        mesh = next((x.mesh for x in layouts if isinstance(x, NamedSharding)), None)
+        self.everywhere = None if mesh is None else NamedSharding(mesh, PartitionSpec())
+        self.shared = self.everywhere is not None and not self.everywhere.is_fully_addressable
+        self.interrupted = False
+        if self.shared:
+            self._require_equal([x for x in jax.tree.leaves(arrays) if not is_spread(x)])
+
+    def _require_equal(self, arrays: list[Any]) -> None:
+        checksums = [zlib.crc32(np.asarray(x).tobytes()) for x in arrays]
+        if np.ptp(self.gather(sum(checksums))):
+            raise ValueError(
+                "The processes hold different weights or data in arrays of their own, which JAX "
+                "would take to be equal. Make one global array of their parts, with "
+                "jax.make_array_from_process_local_data."
+            )
+
+    def place(self, tree: Any) -> Any:
+        """`tree`, with a copy on every device of each array that is not on the mesh yet."""
+        if self.everywhere is None:
+            return tree
+        return jax.tree.map(
+            lambda x: x if is_spread(x) else jax.device_put(x, self.everywhere), tree
+        )
+
+    def layouts(self, carry: Any) -> Any:
+        """For the loop's results: the carry stays as it lies, and all can read the report."""
+        if self.everywhere is None:
+            return None
+        return jax.tree.map(lambda x: x.sharding, carry), self.everywhere
+
+    def fetch(self, x: Any) -> np.ndarray:
+        """A whole array in this process's memory."""
+        if isinstance(x, jax.Array) and not x.is_fully_addressable:
+            return multihost_utils.process_allgather(x, tiled=True)
+        return np.asarray(x)
+
+    def gather(self, numbers: Any) -> np.ndarray:
+        """Each process's `numbers` in float64, stacked."""
+        mine = np.asarray(numbers, np.float64)
+        if not self.shared:
+            return mine[None]
+        # As pairs of words, which JAX does not round to float32.
+        words = multihost_utils.process_allgather(mine.reshape(-1).view(np.uint32))
+        return np.array(words).view(np.float64).reshape(len(words), *mine.shape)
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.gather(flag).any())
+
+    def least(self, number: int) -> int:
+        return int(self.gather(number).min())
+
+    @contextlib.contextmanager
+    def noting_interrupts(self) -> Iterator[None]:
+        """In a shared run, Ctrl-C only sets `interrupted`, so that all can stop at one step."""
+        if not self.shared or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def note(*_: Any) -> None:
+            self.interrupted = True
+            # A second Ctrl-C does not wait.
+            signal.signal(signal.SIGINT, before)
+
+        before = signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)

@@ -1,0 +1,161 @@
+"""A run that is killed and started again."""
+
+import signal
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import minimize_killed
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from minimize_cases import (
+    W,
+    X,
+    Y,
+    assert_follows,
+    assert_same_run,
+    noisy_error,
+    parabola,
+    squared_error,
+)
+
+import adamfn
+from adamfn import minimize
+from adamfn.training.checkpoint import Checkpoints
+
+
+class Killed(BaseException):
+    pass
+
+
+def killed_at(step):
+    def callback(result):
+        if result.steps == step:
+            raise Killed
+
+    return callback
+
+
+@pytest.fixture
+def saving_at_every_pause(monkeypatch):
+    monkeypatch.setattr(Checkpoints, "is_due", lambda self: True)
+
+
+class Shuffling:
+    """As a seeded loader: each epoch's order depends on all the epochs before."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __iter__(self):
+        return ((X[rows], Y[rows]) for rows in self.rng.permutation(20).reshape(4, 5))
+
+
+def counting_error(w, state, batch, key):
+    value, aux = noisy_error(w, batch, key)
+    return value.astype(w.dtype), {"key": jax.random.split(state["key"])[0], "none": W[:0]}, aux
+
+
+SOURCES = {
+    "arrays": lambda: {"data": (X[:20], Y[:20]), "batch_size": 5, "epochs": 4},
+    "loader": lambda: {"data": Shuffling(), "epochs": 4},
+    "generator": lambda: {"data": (x for _ in range(9) for x in Shuffling()), "steps": 16},
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_resumed_run_is_the_uninterrupted_one(source, tmp_path, saving_at_every_pause):
+    def run(**options):
+        opt = adamfn.adam(0.05, moments="8bit", accumulate=3, skip_nonfinite=True)
+        options |= {"has_aux": True, "with_key": True, "trajectory": True, **SOURCES[source]()}
+        options |= {"model_state": {"key": jax.random.key(0), "none": W[:0]}, "validate_every": 7}
+        options["validation"] = lambda w, state: {"loss": -(w[0] ** 2), "weights": w}
+        return minimize(counting_error, jnp.bfloat16(W), opt, **options)
+
+    with pytest.raises(Killed):
+        run(checkpoint=tmp_path, callback=killed_at(14))
+    seen = []
+    resumed = run(checkpoint=tmp_path, callback=lambda result: seen.append(result.steps))
+    assert seen == [7, 14, 16]
+    assert_same_run(resumed, run())
+    assert_same_run(run(checkpoint=tmp_path), resumed)
+
+
+def test_a_process_killed_in_the_middle_of_a_save(tmp_path):
+    child = subprocess.run([sys.executable, minimize_killed.__file__, tmp_path], check=False)
+    assert child.returncode == -signal.SIGKILL
+    seen = []
+    resumed = minimize_killed.train(checkpoint=tmp_path, callback=lambda x: seen.append(x.steps))
+    assert seen == [5, 10, 12] and [x.name for x in tmp_path.iterdir()] == ["12"]
+    assert_same_run(resumed, minimize_killed.train())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"validation": abs, "validate_every": 2, "patience": 2},
+        {"callback": lambda result: result.steps == 6, "callback_every": 3},
+    ],
+)
+def test_a_run_that_stopped_stays_stopped(options, tmp_path):
+    for _ in range(2):
+        result = minimize(parabola, 0.0, adamfn.sgd(0.1), steps=99, checkpoint=tmp_path, **options)
+        assert result.steps == 6
+
+
+CALL = {"loss": squared_error, "params": W, "data": (X, Y), "steps": 3}
+OPTIMIZERS = {"adamfn": adamfn.adam(0.1), "optax": optax.adam(optax.linear_schedule(0.1, 0, 9))}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp(name) for name in OPTIMIZERS}
+    for name, opt in OPTIMIZERS.items():
+        minimize(opt=opt, checkpoint=folders[name], **CALL)
+    return folders
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("adamfn", {"params": np.zeros(4)}, r"shape \(3,\) there and float32 of shape \(4,\) here"),
+        ("adamfn", {"params": {"w": W}}, "weights/w is absent there"),
+        ("adamfn", {"opt": adamfn.sgd(0.1)}, "optimizer state"),
+        ("adamfn", {"opt": adamfn.adam(0.2)}, "rate is 0.1 there and 0.2 here"),
+        ("adamfn", {"opt": adamfn.adamw(0.1)}, "weight_decay"),
+        ("adamfn", {"opt": adamfn.radam(0.1)}, "another run"),
+        ("adamfn", {"key": 1}, "key is"),
+        ("adamfn", {"data": (X[:9], Y[:9])}, "examples is 23 there and 9 here"),
+        ("adamfn", {"steps": 2}, "it has taken 3"),
+        ("optax", {"opt": optax.adam(optax.linear_schedule(0.2, 0, 9))}, "0.1 there and 0.2 here"),
+        ("optax", {"opt": optax.adamax(optax.linear_schedule(0.1, 0, 9))}, "scale_by_adamax here"),
+    ],
+)
+def test_another_run_s_checkpoint_is_refused_and_kept(name, changes, message, folders):
+    before = contents(folders[name])
+    with pytest.raises(ValueError, match=message):
+        minimize(**CALL | {"opt": OPTIMIZERS[name], "checkpoint": folders[name]} | changes)
+    assert contents(folders[name]) == before
+
+
+def test_a_checkpoint_that_another_program_wrote_is_refused(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=ocp.args.StandardSave({"w": W}))
+    with pytest.raises(ValueError, match="minimize did not write"):
+        minimize(opt=adamfn.sgd(0.1), checkpoint=tmp_path, **CALL)
+
+
+def test_more_steps_extend_a_run_in_a_relative_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    minimize(opt=optax.sgd(0.05), checkpoint="runs/a", **CALL)
+    result = minimize(
+        opt=optax.sgd(0.05), checkpoint="runs/a", **CALL | {"steps": 5, "params": W + 1}
+    )
+    assert_follows(result, [(X, Y)] * 5)
