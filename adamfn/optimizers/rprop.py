@@ -88,5 +88,8 @@ def rprop(
     """
     if callable(learning_rate):
         raise TypeError("rprop adapts its own step sizes, so its rate cannot be a schedule.")
+    limits = min_step_size, max_step_size
+    if all(isinstance(x, float) for x in limits) and min_step_size > max_step_size:
+        raise ValueError(f"min_step_size is above max_step_size: {limits}.")
     rule = Rprop(eta_minus, eta_plus, min_step_size, max_step_size, delayed)
     return build([rule, Descend(), WeightDecay(after_rate=True)], learning_rate, **options)
