@@ -21,9 +21,13 @@ class Recipe(NamedTuple):
     period: int = 1
 
 
+def peer(name: str) -> Any:
+    """optax's function of this name, or None if this optax is too old to have it."""
+    return getattr(optax, name, None) or getattr(optax.contrib, name, None)
+
+
 def drop_in(name: str, **arguments: Any) -> Recipe:
-    peer = getattr(optax, name, None) or getattr(optax.contrib, name)
-    return Recipe(getattr(adamfn, name)(RATE, **arguments), peer(RATE, **arguments))
+    return Recipe(getattr(adamfn, name)(RATE, **arguments), peer(name)(RATE, **arguments))
 
 
 def adamw(**options: Any) -> Any:
@@ -66,7 +70,7 @@ RECIPES = {
     "rmsprop-centered-momentum": drop_in("rmsprop", centered=True, momentum=0.9),
     "adam": drop_in("adam"),
     "adamw": drop_in("adamw"),
-    **{name: drop_in(name) for name in FAMILY},
+    **{name: drop_in(name) for name in FAMILY if peer(name)},
     "adamw-mu-bfloat16": drop_in("adamw", mu_dtype=jnp.bfloat16),
     "pytorch-adamw": Recipe(pytorch.AdamW(RATE), PLAIN),
     "adamw-schedule": Recipe(adamfn.adamw(SCHEDULE), optax.adamw(SCHEDULE)),

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 # Compiling is most of the time, and pytest already keeps every core busy.
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+# Tracing makes many small objects, and collecting them as often as Python would is slow.
+gc.set_threshold(100_000, 50, 100)
 jax.config.update("jax_num_cpu_devices", 4)
 # The oldest JAX has it under another name.
 if not hasattr(jax, "enable_x64"):

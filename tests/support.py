@@ -25,7 +25,11 @@ WHOLE_LEAF = ["adafactor", "lamb", "lars", "muon", "novograd", "prodigy", "sm3",
 # leaf, with slots of other shapes, with another rule for some leaves, and with shared scalars.
 # What the step does around any rule is tested on these, and a rule's own part on every rule.
 KINDS = ["adamw", "lamb", "adafactor", "muon", "prodigy", "schedule_free_adamw"]
+# Each of these has the same rule as another optimizer, which covers it.
+TWINS = ["adam", "adamax", "nadamw"]
+RULES = [name for name in OPTIMIZERS if name not in TWINS]
 
+every_rule = pytest.mark.parametrize("name", RULES)
 every_kind = pytest.mark.parametrize("name", KINDS)
 every_factory = pytest.mark.parametrize("name", FACTORIES)
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)

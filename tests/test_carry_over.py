@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import serialization
 from support import (
-    OPTIMIZERS,
+    RULES,
     SCHEDULE_FREE,
     f64,
     final,
@@ -45,7 +45,7 @@ def test_an_unfrozen_leaf_takes_a_new_run_s_steps_and_the_rest_goes_on(step):
 
 
 # These weigh a step by all that went before it, in any leaf.
-@pytest.mark.parametrize("name", [x for x in OPTIMIZERS if x not in ("prodigy", *SCHEDULE_FREE)])
+@pytest.mark.parametrize("name", [x for x in RULES if x not in ("prodigy", *SCHEDULE_FREE)])
 def test_every_rule_starts_a_reset_leaf_afresh(name):
     opt = make(name)
     params, state, _ = scan(opt, tree(0), LATE)

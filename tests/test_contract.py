@@ -15,11 +15,12 @@ from jax.experimental import serialize_executable
 from support import (
     FACTORIES,
     HALVES,
+    KINDS,
     all_finite,
     arguments,
     every_factory,
     every_kind,
-    every_optimizer,
+    every_rule,
     final,
     first_update,
     make,
@@ -43,9 +44,10 @@ def types(values):
     return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), values)
 
 
-@every_factory
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64, *HALVES])
-@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
+@pytest.mark.parametrize(
+    ("name", "options"), [*((x, {}) for x in FACTORIES), *((x, EVERYTHING) for x in KINDS)]
+)
 def test_shapes_and_dtypes_never_change(name, dtype, options):
     opt, params = make(name, **options), tree(0, dtype=dtype)
     with jax.numpy_dtype_promotion("strict" if dtype != jnp.complex64 else "standard"):
@@ -103,7 +105,7 @@ def test_step_equals_update_and_apply_with_every_option(name):
     close(scan(opt, params, grads, step=adamfn.step)[:2], scan(opt, params, grads)[:2])
 
 
-@every_optimizer
+@pytest.mark.parametrize("name", [*KINDS, "rprop"])
 def test_vmap_over_learning_rates(name):
     params, grads = normal(0, 4, 3), normal(1, 3, 4, 3)
     swept = jax.vmap(lambda rate: final(make(name, rate), params, grads))(jnp.array([0.1, 0.01]))
@@ -111,7 +113,7 @@ def test_vmap_over_learning_rates(name):
     assert not np.allclose(swept[0], swept[1])
 
 
-@every_factory
+@every_rule
 def test_derivative_matches_finite_differences_and_is_finite_at_zero(name, x64):
     opt, params = make(name, clip_norm=3.0), normal(0, 4, 3, dtype=np.float64)
 

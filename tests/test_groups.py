@@ -18,6 +18,7 @@ from support import (
     in_float64,
     make,
     normal,
+    optax_s,
     scan,
     update_and_apply,
 )
@@ -239,7 +240,7 @@ def test_what_a_rule_keeps_for_all_weights_cannot_differ_by_group():
         adamfn.prodigy(groups={"lora": {"eps": 0.1}})
     settings = {"estim_lr0": 0.1, "weight_decay": 0.1}
     ours = adamfn.prodigy(groups={"norm": {"weight_decay": 0}}, **settings)
-    theirs = optax.contrib.prodigy(weight_decay_mask={k: k != "norm" for k in SHAPES}, **settings)
+    theirs = optax_s("prodigy", weight_decay_mask={k: k != "norm" for k in SHAPES}, **settings)
     expected = in_float64(final, theirs, model(0), model(1, 9))
     chex.assert_trees_all_close(final(ours, model(0), model(1, 9)), expected, atol=1e-5)
 

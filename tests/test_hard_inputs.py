@@ -14,9 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     HALVES,
+    RULES,
+    WHOLE_LEAF,
     all_finite,
-    every_factory,
-    every_optimizer,
+    every_rule,
     f64,
     final,
     first_update,
@@ -35,7 +36,7 @@ def test_one_huge_gradient_does_not_freeze_adam():
     np.testing.assert_allclose(trajectory(adamfn.adam(1e-3), 0.0, grads), expected, rtol=1e-4)
 
 
-@every_factory
+@pytest.mark.parametrize("name", [*RULES, "trace"])
 def test_finite_gradients_stay_finite_and_others_show(name):
     opt = make(name, 2.0)
     run = jax.jit(lambda grads: scan(opt, jnp.ones((2, 2)), grads, record=lambda p, s: p))
@@ -102,7 +103,7 @@ def test_derivative_through_adam_at_a_zero_gradient_in_float32():
     assert jax.value_and_grad(update)(0.0) == (0, pytest.approx(-1e-3 / 1e-8, rel=1e-4))
 
 
-@every_factory
+@every_rule
 def test_count_stops_at_the_int32_limit(name):
     opt, limit = make(name), 2**31 - 1
     state = opt.init(tree(0))._replace(count=jnp.int32(limit - 1))
@@ -135,15 +136,15 @@ def test_keys_and_functions_pass_through():
 Pair = collections.namedtuple("Pair", "a b")
 
 
-@every_optimizer
+# An elementwise rule cannot tell one shape from another.
+@pytest.mark.parametrize("name", ["adamw", "schedule_free_adamw", *WHOLE_LEAF])
 def test_odd_leaves_and_containers(name):
     opt = make(name, clip_norm=100.0)
-    params = [Pair(1.0, np.ones(1)), (np.float32(1), np.ones((0, 3)), None), {}]
-    # The first step of ADOPT and of Rprop moves nothing.
-    new, state = params, opt.init(params)
-    for _ in range(2):
-        new, state = adamfn.step(opt, params, state, new)
-    expected = final(opt, jnp.ones(()), jnp.ones(2))
+    # NovoGrad's step has one length for the whole leaf.
+    vector = np.ones(1 if name == "novograd" else 2)
+    params = [Pair(1.0, vector), (np.float32(1), np.ones((0, 3)), None), {}]
+    new, state = adamfn.step(opt, params, opt.init(params), params)
+    expected = final(opt, jnp.ones(()), jnp.ones(1))
     assert expected < 1
     chex.assert_trees_all_close(new, jax.tree.map(lambda p: p * expected, params), rtol=1e-6)
     assert jax.tree.structure(state) == jax.tree.structure(opt.init(params))

@@ -4,9 +4,10 @@ import re
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
-from recipes import FINE_TUNING, RECIPES
-from support import update_and_apply
+from recipes import FAMILY, FINE_TUNING, RECIPES
+from support import KINDS, update_and_apply
 
 import adamfn
 
@@ -26,12 +27,24 @@ def temporaries(opt, step, params):
     return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("step", [adamfn.step, update_and_apply])
-@pytest.mark.parametrize("name", RECIPES)
+def for_a_norm(params):
+    """What XLA stores for any sum of squares: next to nothing, but in jax 0.7 all the squares."""
+    norm = jax.jit(lambda x: optax.tree.norm(optax.tree.cast(x, "float32")))
+    return norm.lower(params).compile().memory_analysis().temp_size_in_bytes
+
+
+# `update` differs from `step` only after the last rule.
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [(x, adamfn.step) for x in RECIPES]
+    + [(x, update_and_apply) for x in RECIPES if x in KINDS or x not in FAMILY],
+)
 def test_no_parameter_sized_temporaries(name, step):
     recipe = RECIPES[name]
     params = [jax.ShapeDtypeStruct((512, 1024), jnp.dtype(recipe.dtype))] * 3
     allowed = LEAF // 4 + SUMS.get(name, 0) * 3 * LEAF * 4 // 8
+    if recipe.ours.update.plan.clip_norm:
+        allowed += for_a_norm(params)
     if name in COPIES:
         allowed += temporaries(recipe.theirs, update_and_apply, params)
     # Compensated leaves take turns with one float32 buffer. Prodigy copies one weight at a time.
@@ -77,4 +90,4 @@ def test_groups_need_no_temporary(step):
     params = dict.fromkeys(
         ["embedding", "norm", "down", "up"], jax.ShapeDtypeStruct((512, 1024), "float32")
     )
-    assert temporaries(FINE_TUNING["groups"].ours, step, params) < LEAF // 4
+    assert temporaries(FINE_TUNING["groups"].ours, step, params) < LEAF // 4 + for_a_norm(params)

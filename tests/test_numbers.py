@@ -102,7 +102,6 @@ OPTAX_CASES = [
     ("adam", {"b1": 0.0, "b2": 0.9, "eps": 0.1, "eps_root": 0.01}),
     ("adam", {"nesterov": True}),
     ("adamw", {"weight_decay": 0.5, "mask": KERNEL}),
-    ("adamw", {"weight_decay": optax.linear_schedule(0.5, 0.0, 30)}),
 ]
 
 
@@ -145,6 +144,8 @@ def test_a_narrow_first_moment_is_rounded_as_in_optax(name, settings):
 def test_takes_optax_arguments_in_order_with_its_defaults(name):
     ours = list(inspect.signature(FACTORIES[name]).parameters.values())
     theirs = inspect.signature(optax_factory(name)).parameters.values()
+    if name == "adabelief" and "weight_decay" not in [p.name for p in theirs]:
+        pytest.skip("this optax's adabelief has no weight_decay before its nesterov")
 
     def facts(p):
         return p.name, p.kind, p.default(jnp.int32(81)) if p.name.endswith("_fn") else p.default
@@ -157,6 +158,14 @@ def test_relative_steps_move_a_weight_of_zero_as_in_optax(name):
     opts = FACTORIES[name](0.1), optax_factory(name)(0.1)
     paths = (trajectory(opt, jnp.zeros(3), normal(1, 5, 3)) for opt in opts)
     np.testing.assert_allclose(*paths, rtol=1e-5)
+
+
+def test_a_schedule_as_the_decay():
+    # optax 0.2.6 advances such a schedule only if it is injected.
+    decay = optax.linear_schedule(0.5, 0.0, 30)
+    injected = optax.inject_hyperparams(optax.adamw)
+    opts = (f(0.01, b2=0.9, weight_decay=decay) for f in (adamfn.adamw, injected))
+    chex.assert_trees_all_close(*(trajectory(x, tree(0), tree(1, 40)) for x in opts), atol=1e-6)
 
 
 def test_adam_on_a_parabola_follows_float64_at_every_step():
@@ -237,11 +246,13 @@ def test_sm3_follows_the_paper_for_any_shape(shape, seed):
     np.testing.assert_allclose(actual.ravel(), expected.ravel(), atol=1e-6)
 
 
-def test_rprop_steps_at_once_without_the_delay_and_refuses_a_schedule():
+def test_rprop_steps_at_once_without_the_delay_and_refuses_what_cannot_work():
     path = trajectory(adamfn.rprop(0.1, delayed=False), 0.0, jnp.array([1.0, 1, 1, -1, 1]))
     np.testing.assert_allclose(np.diff(path, prepend=0), [-0.1, -0.12, -0.144, 0, -0.072], 1e-6)
     with pytest.raises(TypeError, match="cannot be a schedule"):
         adamfn.rprop(SCHEDULE)
+    with pytest.raises(ValueError, match="min_step_size is above max_step_size"):
+        adamfn.rprop(0.1, min_step_size=1.0, max_step_size=0.5)
 
 
 def test_lars_takes_patterns_as_masks_also_when_injected():

@@ -24,6 +24,7 @@ from support import (
 import adamfn
 
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 6)
+SCHEDULED_DECAY = optax.inject_hyperparams(optax.add_decayed_weights)(SCHEDULE)
 KERNEL = {"kernel": True, "bias": False}
 both_interfaces = pytest.mark.parametrize("step", [adamfn.step, update_and_apply])
 
@@ -45,7 +46,7 @@ def clipped(opt, norm=3.5):
         ),
         (
             adamfn.sgd(0.1, 0.9, weight_decay=SCHEDULE),
-            optax.chain(optax.trace(0.9), optax.add_decayed_weights(SCHEDULE), optax.scale(-0.1)),
+            optax.chain(optax.trace(0.9), SCHEDULED_DECAY, optax.scale(-0.1)),
         ),
         (
             adamfn.rmsprop(0.1, momentum=0.9, weight_decay=0.2),

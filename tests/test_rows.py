@@ -11,7 +11,7 @@ from flax import linen as nn
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
-    OPTIMIZERS,
+    RULES,
     SCHEDULE_FREE,
     WHOLE_LEAF,
     final,
@@ -68,7 +68,7 @@ def test_sgd_and_adagrad_match_dense_beside_a_dense_leaf(name, step):
 @pytest.mark.parametrize(
     ("name", "dtype", "options"),
     [
-        *((name, jnp.float32, {}) for name in OPTIMIZERS if name not in REFUSING),
+        *((name, jnp.float32, {}) for name in RULES if name not in REFUSING),
         ("adam", jnp.bfloat16, {"moments": "16bit"}),
         ("adam", jnp.float32, {"learning_rate": np.linspace(0.1, 0.2, 9)[:, None]}),
         ("adam", jnp.float16, {"moments": "8bit", "rounding": "stochastic"}),

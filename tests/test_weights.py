@@ -10,7 +10,7 @@ import pytest
 import reference
 from hypothesis import given
 from hypothesis import strategies as st
-from support import HALVES, KINDS, OPTIMIZERS, f64, final, make, normal, scan, trajectory
+from support import HALVES, KINDS, RULES, f64, final, make, normal, scan, trajectory
 from support import update_and_apply as through_optax
 
 import adamfn
@@ -54,7 +54,7 @@ def test_decay_far_below_one_spacing_adds_up(dtype):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((x, jnp.bfloat16) for x in OPTIMIZERS), *((x, jnp.float16) for x in KINDS)],
+    [*((x, jnp.bfloat16) for x in RULES), *((x, jnp.float16) for x in KINDS)],
 )
 def test_every_optimizer_follows_its_float32_run(name, dtype):
     # Rprop's steps would grow until the weights cross zero.
