@@ -11,7 +11,7 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import OPTIMIZERS, WHOLE_LEAF, make, normal, update_and_apply
+from support import OPTIMIZERS, WHOLE_LEAF, every_rule, make, normal, update_and_apply
 
 import adamfn
 from adamfn.cpu.only import SCOPE
@@ -60,14 +60,16 @@ def collectives(opt, params):
     )
 
 
-# Inside a step an explicit mesh is made automatic, so it tests both for a rule.
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        *((x, AxisType.Explicit) for x in OPTIMIZERS),
-        *((x, AxisType.Auto) for x in ["adamw", *WHOLE_LEAF]),
-    ],
-)
+@every_rule
+def test_every_rule_keeps_the_layouts_of_an_explicit_mesh(name):
+    opt, params = make(name), placed(model(0), mesh(AxisType.Explicit))
+    new, _ = jax.eval_shape(lambda p: adamfn.step(opt, p, opt.init(p), p), params)
+    assert [x.sharding.spec for x in new.values()] == list(SPECS.values())
+
+
+# An elementwise rule cannot tell how its elements are laid out.
+@every_mesh
+@pytest.mark.parametrize("name", ["adamw", "schedule_free_adamw", *WHOLE_LEAF])
 def test_results_and_layouts_do_not_depend_on_the_mesh(name, kind):
     opt = make(name, clip_norm=1.0, **{"adafactor": {"min_dim_size_to_factor": 2}}.get(name, {}))
     params = placed(model(0), mesh(kind))

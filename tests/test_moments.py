@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import every_optimizer, f64, final, first_update, make, normal, nth, scan, tree
+from support import every_rule, f64, final, first_update, make, normal, nth, scan, tree
 
 import adamfn
 
@@ -61,11 +61,16 @@ def test_adam_takes_the_float32_step_on_average(scenario, b2):
     np.testing.assert_allclose(step("8bit"), expected, rtol=0.05)
 
 
-@compact
-@every_optimizer
-def test_every_optimizer_moves_as_in_float32(name, moments):
-    steps = [mean_step(make(name, moments=m), noisy(0.1), 300, 200) for m in (moments, "full")]
-    np.testing.assert_allclose(*steps, rtol=0.01 if moments == "16bit" else 0.05)
+@every_rule
+def test_every_optimizer_moves_as_in_float32(name):
+    expected = mean_step(make(name), noisy(0.1), 300, 200)
+    tried = [jax.eval_shape(make(name).init, jnp.ones(WIDTH))._fields]
+    for moments, rtol in [("16bit", 0.01), ("8bit", 0.05)]:
+        opt = make(name, moments=moments)
+        # A rule that needs more bits keeps a format that was tried already.
+        if (fields := jax.eval_shape(opt.init, jnp.ones(WIDTH))._fields) not in tried:
+            np.testing.assert_allclose(mean_step(opt, noisy(0.1), 300, 200), expected, rtol=rtol)
+            tried.append(fields)
 
 
 def second_moment(state):
