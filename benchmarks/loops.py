@@ -1,6 +1,8 @@
 """Time `minimize` beside a Python loop over a jitted, donated optax step.
 
 Both are warm. The loop's batches are sliced from NumPy arrays, which is its fastest way.
+Each call of `minimize` traces its step again. That is part of its time and of the ratio, and the
+last column shows it alone, as the milliseconds of a call that takes one step.
 """
 
 import argparse
@@ -91,14 +93,15 @@ def compiled_loop(problem: Problem) -> Callable[[], Any]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
-    print(f"{machine()}\n{'microseconds a step':30}{'minimize':>10}{'loop':>10}{'ratio':>7}")
+    print(machine())
+    print(f"{'microseconds a step':30}{'minimize':>10}{'loop':>10}{'ratio':>7}{'a call':>8}")
     for name in parser.parse_args(argv).problems:
         problem = PROBLEMS[name]()
         ours, theirs = race([compiled_loop(problem), python_loop(problem)], rounds=5)
         scale = 1e6 / problem.steps
-        print(
-            f"{name:30}{ours * scale:10.2f}{theirs * scale:10.2f}{theirs / ours:7.1f}", flush=True
-        )
+        (call,) = race([compiled_loop(problem._replace(steps=1))], rounds=5)
+        times = f"{ours * scale:10.2f}{theirs * scale:10.2f}"
+        print(f"{name:30}{times}{theirs / ours:7.2f}{call * 1e3:8.1f}", flush=True)
     for size in (10**4, 10**5, 10**6):
         run = compiled_loop(linear(size, 1, size))
         first, warm = seconds(run), seconds(run)

@@ -65,6 +65,16 @@ def main(port, folder, index):
         "patience": train(validation=lambda w: next(scores), patience=4),
         "resumed": train(steps=9, start=5.0, **saving),
     }
+    closed_over = adamfn.minimize(
+        lambda w, key: (loss(w, batch), key),
+        np.zeros(4),
+        adamfn.sgd(0.05),
+        steps=99,
+        model_state=jax.random.key(0),
+        callback=lambda _: me == 1,
+        callback_every=2,
+    )
+    assert closed_over.steps == 2
     try:
         train(tuple(mine))
     except ValueError as error:

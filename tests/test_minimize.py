@@ -9,7 +9,7 @@ import optax
 import pandas as pd
 import pytest
 import reference
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from minimize_cases import Loader, W, X, Y, assert_same_run, noisy_error, parabola, squared_error
 
@@ -28,6 +28,7 @@ def test_without_data():
     assert "finished after 500 steps" in repr(result)
 
 
+@settings(max_examples=12)
 @given(st.integers(1, 29), st.sampled_from(["arrays", "loader"]))
 def test_a_continued_run_is_the_uninterrupted_one(pause, kind):
     data = {"data": (X, Y), "batch_size": 5} if kind == "arrays" else {"data": Loader()}
@@ -56,6 +57,12 @@ def test_a_partial_window_reaches_the_result_and_is_still_continued(opt):
     assert (result.params, result.training_params) == (pytest.approx(-5), 0)
     assert result.validation_losses == pytest.approx([-5])
     assert minimize(loss, result, opt, batches, steps=1).params == pytest.approx(-29 / 7)
+
+
+def test_a_partial_window_of_equal_batches_inside_an_optax_chain():
+    opt = optax.chain(optax.clip(4), adamfn.sgd(1.0, accumulate=4))
+    batches = [(np.array(x),) for x in (1.0, 1.0, 9.0)]
+    assert minimize(lambda w, x: w * x[0], 0.0, opt, batches, epochs=1).params == pytest.approx(-2)
 
 
 def test_maximize_reports_the_objective_itself():

@@ -39,11 +39,6 @@ def killed_at(step):
     return callback
 
 
-@pytest.fixture
-def saving_at_every_pause(monkeypatch):
-    monkeypatch.setattr(Checkpoints, "is_due", lambda self: True)
-
-
 class Shuffling:
     """As a seeded loader: each epoch's order depends on all the epochs before."""
 
@@ -67,9 +62,12 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_a_resumed_run_is_the_uninterrupted_one(source, tmp_path, saving_at_every_pause):
+def test_a_resumed_run_is_the_uninterrupted_one(source, tmp_path, monkeypatch):
+    # In the middle of an epoch and of a window, and after a validation.
+    monkeypatch.setattr(Checkpoints, "is_due", lambda self: self.run.point.step == 7)
+
     def run(**options):
-        opt = adamfn.adam(0.05, moments="8bit", accumulate=3, skip_nonfinite=True)
+        opt = adamfn.sgd(0.05, 0.9, accumulate=3, skip_nonfinite=True)
         options |= {"has_aux": True, "with_key": True, "trajectory": True, **SOURCES[source]()}
         options |= {"model_state": {"key": jax.random.key(0), "none": W[:0]}, "validate_every": 7}
         options["validation"] = lambda w, state: {"loss": -(w[0] ** 2), "weights": w}
@@ -107,7 +105,12 @@ def test_a_run_that_stopped_stays_stopped(options, tmp_path):
 
 
 CALL = {"loss": squared_error, "params": W, "data": (X, Y), "steps": 3}
-OPTIMIZERS = {"adamfn": adamfn.adam(0.1), "optax": optax.adam(optax.linear_schedule(0.1, 0, 9))}
+INJECTED = optax.inject_hyperparams(optax.sgd)
+OPTIMIZERS = {
+    "adamfn": adamfn.adam(0.1),
+    "optax": optax.adam(optax.linear_schedule(0.1, 0, 9)),
+    "wrapped": optax.MultiSteps(INJECTED(0.1), 2),
+}
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +139,7 @@ def contents(folder):
         ("adamfn", {"steps": 2}, "it has taken 3"),
         ("optax", {"opt": optax.adam(optax.linear_schedule(0.2, 0, 9))}, "0.1 there and 0.2 here"),
         ("optax", {"opt": optax.adamax(optax.linear_schedule(0.1, 0, 9))}, "scale_by_adamax here"),
+        ("wrapped", {"opt": optax.MultiSteps(INJECTED(0.2), 2)}, "0.1 there and 0.2 here"),
     ],
 )
 def test_another_run_s_checkpoint_is_refused_and_kept(name, changes, message, folders):

@@ -45,10 +45,12 @@ class Source:
     """Every step sees all of the data, if there is any.
 
     Attributes:
+        varies: Whether steps see different batches.
         knows_next: Whether a chunk also holds the batch of the step after its last.
     """
 
     steps_an_epoch: int | None = 1
+    varies = False
     knows_next = True
 
     def __init__(self, data: Any) -> None:
@@ -77,6 +79,8 @@ class Source:
 
 class Shuffled(Source):
     """Mini-batches of arrays. An epoch's order depends on the seed and the epoch alone."""
+
+    varies = True
 
     def __init__(self, data: Any, batch_size: int, seed: list[int]) -> None:
         self.data, self.batch_size, self.seed = data, batch_size, seed

@@ -2,15 +2,15 @@
 
 import os
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from adamfn.training.batches import Source
 from adamfn.training.run import Point, Run
 from adamfn.training.settings import settings
-from adamfn.training.task import Record
+from adamfn.training.task import Record, Task
 from adamfn.training.validation import Scores
 from adamfn.trees.leaves import aval, flatten
 from adamfn.trees.paths import by_name
@@ -45,7 +45,8 @@ class Checkpoints:
         model, state, _ = run.point.carry
         arrays = by_name({"model": model, "optimizer state": state})
         self.arrays = {path: str(aval(x)) for path, x in arrays.items()}
-        self.settings = dict(settings(run.opt.update, "opt"))
+        self.settings = dict(settings(run.opt.update, "opt.update"))
+        self.settings |= settings(run.opt.init, "opt.init")
         self.settings |= {name: str(x) for name, x in options.items()}
         self.saved_step, self.next_time = run.point.step, 0.0
 
@@ -71,8 +72,8 @@ class Checkpoints:
         self.saved_step, now = run.point.step, time.monotonic()
         self.next_time = now + max(_LEAST_SECONDS, (now - began) / _SHARE)
 
-    def resume(self, record_shapes: Callable[[], Record], maximize: bool) -> None:
-        """Move the run to the latest checkpoint, if any."""
+    def resume(self, task: Task, source: Source, key: jax.Array, end: int | None) -> None:
+        """Move the run to the latest checkpoint, if any. It is to end at step `end`."""
         step, run = self.manager.latest_step(), self.run
         if step is None:
             return
@@ -85,11 +86,16 @@ class Checkpoints:
                 f"{self.folder} holds step {step}, and the result to continue is at step "
                 f"{run.point.step}. Pass another folder."
             )
+        if end is not None and step > end:
+            raise ValueError(
+                f"With checkpoint, steps and epochs count the whole run. They ask for {end} steps, "
+                f"but it has taken {step}."
+            )
 
         def rows(count: int, tree: Any, dtype: Any = None) -> Any:
             return jax.tree.map(lambda x: np.empty((count, *x.shape), dtype or x.dtype), tree)
 
-        record = record_shapes()
+        record = task.record_shapes(run.point.carry.model, source.example(), key)
         losses = rows(step, record.loss, np.promote_types(record.loss.dtype, np.float32))
         past = Record(losses, rows(step, record.aux), rows(step + 1, record.weights))
         steps = np.empty(about["validations"], int)
@@ -102,7 +108,7 @@ class Checkpoints:
             [saved.get(str(i), x) for i, x in enumerate(leaves)]
         )
         point = Point(step, carry, tuple(about["position"]))
-        run.go_to(point, past, Scores(steps, metrics, best, maximize))
+        run.go_to(point, past, Scores(steps, metrics, best, task.maximize))
         self.saved_step = step
 
     def _restore(self, step: int, name: str, args: Any) -> Any:

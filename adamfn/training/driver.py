@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from adamfn.training.batches import Chunk, Source
+from adamfn.training.batches import Chunk
 from adamfn.training.checkpoint import Checkpoints
 from adamfn.training.loop import Loop
+from adamfn.training.model import Model
 from adamfn.training.result import Reason, Result
 from adamfn.training.run import Failure, Run
 from adamfn.training.task import CONVERGED, MOST_STRIKES, SKIPPING, skips
-from adamfn.training.team import Team
 from adamfn.training.validation import Scorer
 
 # Ctrl-C and the progress bar wait for the chunk to end.
@@ -26,7 +26,7 @@ _LEAST_STEPS = 10
 
 @dataclasses.dataclass
 class Driver:
-    """Make it before a checkpoint moves the run.
+    """Takes a run to its end. Make it before a checkpoint moves the run on.
 
     Attributes:
         end: The step at which the run ends, if that is known.
@@ -36,8 +36,7 @@ class Driver:
 
     run: Run
     loop: Loop
-    source: Source
-    team: Team
+    _: dataclasses.KW_ONLY
     end: int | None
     end_epoch: int | None
     score: Scorer | None
@@ -49,6 +48,7 @@ class Driver:
     warning: str | None = None
 
     def __post_init__(self) -> None:
+        self.source, self.team = self.loop.source, self.loop.team
         self.first_step = self.reported_step = self.run.point.step
         self.first_skips = int(skips(self.run.point.carry.state))
 
@@ -74,7 +74,7 @@ class Driver:
             if not chunk.steps:
                 self.warning = f"The data ran out at step {run.point.step}"
                 return "exhausted"
-            if failure := run.advance(self.loop, chunk, chunk.first + chunk.steps == self.end):
+            if failure := run.advance(self.loop, chunk):
                 return self._failed(failure)
             rate = chunk.steps / (time.perf_counter() - began)
             pace = max(_LEAST_STEPS, math.ceil(rate * _CHUNK_SECONDS))
@@ -128,7 +128,7 @@ class Driver:
             self.checkpoints.save()
         return stopped or (self._interrupted() if self.team.any(self.team.interrupted) else None)
 
-    def _validate(self, score: Scorer, model: Any) -> None:
+    def _validate(self, score: Scorer, model: Model) -> None:
         metrics = score(model)
         if self.patience and "loss" not in metrics:
             raise ValueError(

@@ -22,7 +22,7 @@ class Report(NamedTuple):
     Attributes:
         steps: How many were taken. Only the last can have another `status` than RUNNING.
         has_nan: Whether a weight is NaN after them.
-        next_fails: Whether the loss of the step after them is not finite, if the loop looks ahead.
+        next_fails: Whether the loss of the step after them is not finite, if that was tried.
     """
 
     steps: Any
@@ -39,30 +39,41 @@ class Steps(NamedTuple):
     short: Traced | None
 
 
-class Loop:
-    """Runs a task on the chunks of a source."""
+class Bounds(NamedTuple):
+    """`begin` and `end` count from the chunk's start, which is the run's step `first`."""
 
-    def __init__(self, task: Task, inputs: Inputs, source: Source, team: Team) -> None:
+    first: Any
+    begin: Any
+    end: Any
+    last_step: Any
+
+
+class Loop:
+    """Runs a task on the chunks of a source. The run ends at `last_step`, if that is known."""
+
+    def __init__(
+        self, task: Task, inputs: Inputs, source: Source, team: Team, last_step: int | None
+    ) -> None:
         def step(
             is_short: bool, inputs: Inputs, carry: Carry, data: Any, rows: Any, number: Array
         ) -> Any:
             return task.step(inputs, carry, source.batch(data, rows, is_short), number)
 
         self.inputs, self.source, self.team = inputs, source, team
+        self.last_step = -1 if last_step is None else last_step
         self.trace_full, self.trace_short = (tracer(partial(step, x)) for x in (False, True))
 
     def __call__(self, carry: Carry, chunk: Chunk, begin: int, end: int) -> tuple[Carry, Report]:
         """Steps `begin` to `end` of the chunk, or fewer if one fails or the records are full."""
-        first, begin_, end_ = map(np.int32, (chunk.first, begin, end))
-        example = self.inputs, carry, chunk.data, _row(chunk.rows, 0), first
+        bounds = Bounds(*map(np.int32, (chunk.first, begin, end, self.last_step)))
+        example = self.inputs, carry, chunk.data, _row(chunk.rows, 0), bounds.first
         short = None if chunk.short is None else self.trace_short(*example)
         steps = Steps(self.trace_full(*example), short)
         # An optimizer that skips has its own answer to a loss that is not finite.
         looks_ahead = self.source.knows_next and carry.strikes is None
         layouts, structure = flatten(self.team.layouts(carry))
         run = _compiled(jax.tree.structure(steps), looks_ahead, structure, *layouts)
-        arrays = chunk.data, chunk.rows, chunk.short
-        carry, report = run(steps, self.inputs, carry, *arrays, first, begin_, end_)
+        carry, report = run(steps, self.inputs, carry, chunk.data, chunk.rows, chunk.short, bounds)
         return carry, jax.device_get(report)
 
 
@@ -84,10 +95,10 @@ def _run(
     data: Any,
     rows: Array | None,
     short: Array | None,
-    first: Array,
-    begin: Array,
-    end: Array,
+    bounds: Bounds,
 ) -> tuple[Carry, Report]:
+    first, begin, end, last_step = bounds
+
     def take(step: Traced, carry: Carry, i: Array) -> tuple[Carry, Array, Record]:
         return step(inputs, carry, data, _row(rows, i), first + i)
 
@@ -125,10 +136,10 @@ def _run(
         # Only the loss is used, so the compiler drops the gradient and the update.
         return ~jnp.isfinite(take(step, carry, i)[2].loss)
 
+    # Once this call is kept there is no way back, so first try the loss at its new weights.
     next_fails: Any = False
-    if looks_ahead and short is not None and steps.short is not None:
-        next_fails = lax.cond(short[i], partial(fails, steps.short), partial(fails, steps.full))
-    elif looks_ahead:
-        next_fails = fails(steps.full)
+    if looks_ahead:
+        kind = jnp.where(first + i == last_step, 0, 1 if short is None else 1 + short[i])
+        next_fails = lax.switch(kind, [lambda: False, *(partial(fails, x) for x in steps if x)])
     has_nan = jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(carry.model.weights)]).any()
     return carry, Report(i - begin, status, has_nan, next_fails, records)

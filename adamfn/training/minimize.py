@@ -17,14 +17,14 @@ from adamfn.training.data import examples, is_stream, size_of
 from adamfn.training.driver import Driver
 from adamfn.training.lookups import Lookups
 from adamfn.training.loop import Loop
-from adamfn.training.model import split
+from adamfn.training.model import Model, split
 from adamfn.training.objective import Objective
 from adamfn.training.result import Result, StoppedEarly
 from adamfn.training.start import run_from, starting_result
 from adamfn.training.stream import Stream
 from adamfn.training.task import Inputs, Task
 from adamfn.training.team import Team
-from adamfn.training.traced import require_concrete
+from adamfn.training.traced import require_concrete, tracer
 from adamfn.training.validation import scorer
 from adamfn.transform.arguments import Count, NonNegative, checked
 from adamfn.transform.optimizer import Params, without_rate
@@ -118,44 +118,50 @@ def minimize(
         raise TypeError(f"callback must be a function of the result so far, got {callback!r}.")
 
     start = starting_result(params, model_state, key, trajectory, has_aux)
+    callback_every = callback_every or validate_every
+    by_epoch = (validation is not None and not validate_every) or (callback and not callback_every)
     first_step, first_epoch = (0, 0) if checkpoint else (start.steps, start.position[0])
     end_epoch = None if epochs is None else first_epoch + epochs
-    callback_every = callback_every or validate_every
-    by_epoch = bool(validation is not None and not validate_every) or bool(
-        callback and not callback_every
-    )
-    source = _source(data, batch_size, start, end_epoch, by_epoch)
+    source = _source(data, batch_size, end_epoch, start, bool(by_epoch))
     if epochs and source.steps_an_epoch:
         steps, end_epoch = epochs * source.steps_an_epoch, None
     end = None if steps is None else first_step + steps
 
     model, rest = split(start.training_params, start.model_state)
-    team = Team((model.weights, source.data))
-    model = team.place(model)
     objective = Objective(loss, rest, has_aux, with_key)
     key = jax.random.wrap_key_data(jnp.asarray(start.key), impl="threefry2x32")
+    team = Team((model.weights, source.data), _closed_over(objective, model, source, key))
+    model = team.place(model)
 
-    # Every run passes here, whether it is new, continued or resumed.
-    run = run_from(start, opt, model, rest, team, trajectory, maximize)
-    # The run alone holds these now, so that they are freed as it moves on.
+    # Every run passes here before it has a state: a new one, a continued one and a resumed one.
+    steps_differ = (
+        with_key or source.varies or bool(jax.tree.leaves((model.state, model.variables)))
+    )
+    run = run_from(
+        start,
+        opt,
+        model,
+        rest,
+        team,
+        trajectory=trajectory,
+        maximize=maximize,
+        steps_differ=steps_differ,
+    )
+    # The run alone holds these arrays now, so they are freed as it moves on.
     del model
 
     at_any_rate, rate = without_rate(opt)
     task = Task(objective, at_any_rate, lookups, maximize, trajectory)
-    loop = Loop(task, Inputs(rest.arrays, rate, key, tolerance), source, team)
-    score = None if validation is None else scorer(validation, objective, key, team)
     driver = Driver(
         run,
-        loop,
-        source,
-        team,
-        end,
-        end_epoch,
-        score,
-        validate_every,
-        patience,
-        callback,
-        callback_every,
+        Loop(task, Inputs(rest.arrays, rate, key, tolerance), source, team, end),
+        end=end,
+        end_epoch=end_epoch,
+        score=None if validation is None else scorer(validation, objective, key, team),
+        validate_every=validate_every,
+        patience=patience,
+        callback=callback,
+        callback_every=callback_every,
     )
     with contextlib.ExitStack() as stack:
         if checkpoint:
@@ -164,14 +170,7 @@ def minimize(
             options["the number of examples"] = source.steps_an_epoch and size_of(source.data)
             driver.checkpoints = Checkpoints(checkpoint, run, options)
             stack.callback(driver.checkpoints.close)
-            driver.checkpoints.resume(
-                lambda: task.record_shapes(run.point.carry.model, source.example(), key), maximize
-            )
-            if end is not None and run.point.step > end:
-                raise ValueError(
-                    f"With checkpoint, steps and epochs count the whole run. They ask for {end} "
-                    f"steps, but it has taken {run.point.step}."
-                )
+            driver.checkpoints.resume(task, source, key, end)
         done = run.point.step - first_step
         bar = tqdm(total=steps, initial=done, unit="step", disable=None if progress else True)
         result = driver.train(stack.enter_context(bar))
@@ -191,16 +190,22 @@ def _require(name: str, value: Any, **dependents: Any) -> None:
 
 
 def _source(
-    data: Any, batch_size: int | None, start: Result[Any], end_epoch: int | None, by_epoch: bool
+    data: Any, batch_size: int | None, end_epoch: int | None, start: Result[Any], by_epoch: bool
 ) -> Source:
     if data is None:
         return Source(None)
     if is_stream(data, batch_size):
         if batch_size:
             raise ValueError("data already yields batches, so leave batch_size out.")
-        epochs = None if end_epoch is None else max(1, end_epoch - start.position[0])
-        return Stream(data, start.steps, start.position, epochs, by_epoch)
+        return Stream(data, start.steps, start.position, end_epoch, by_epoch)
     data = examples(data, "data")
     if batch_size is None or batch_size >= size_of(data):
         return Source(data)
     return Shuffled(data, batch_size, start.key.tolist())
+
+
+def _closed_over(objective: Objective, model: Model, source: Source, key: jax.Array) -> list[Any]:
+    """The arrays that the loss reads by itself, where one of them may span processes."""
+    if jax.process_count() == 1:
+        return []
+    return tracer(objective)(model, source.example(), key).arrays

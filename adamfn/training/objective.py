@@ -1,5 +1,6 @@
 """The caller's loss, with one signature whatever the options."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ class Output(NamedTuple):
     aux: Any
 
 
-class Objective(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Objective:
     loss: Callable[..., Any]
     rest: Rest
     has_aux: bool

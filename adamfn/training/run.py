@@ -49,7 +49,7 @@ class Run:
             self.losses.first(step), self.aux.first(step), self.trajectory.first(step + 1)
         )
 
-    def advance(self, loop: Loop, chunk: Chunk, ends_run: bool) -> Failure | None:
+    def advance(self, loop: Loop, chunk: Chunk) -> Failure | None:
         """Take the chunk's steps, up to one that must not be taken.
 
         A call of the loop is kept whole or dropped whole, so there are never more than two copies
@@ -63,9 +63,7 @@ class Run:
             end = self.point.step + steps
             if report.status != RUNNING:
                 failure = Failure(int(report.status), end - 1)
-            elif report.has_nan or (
-                report.next_fails and not (ends_run and begin + steps == chunk.steps)
-            ):
+            elif report.has_nan or report.next_fails:
                 failure = Failure(NONFINITE, end)
             else:
                 position = chunk.positions[begin + steps - 1] if chunk.positions else (0, 0)

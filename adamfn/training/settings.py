@@ -10,6 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from adamfn.training.traced import without_key_type
+
+# A larger array is no hyperparameter.
+_MOST_NUMBERS = 256
+
 
 def settings(x: Any, path: str, parents: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
     """The names and values of the numbers in `x`, and the names of its parts.
@@ -20,7 +25,7 @@ def settings(x: Any, path: str, parents: tuple[int, ...] = ()) -> Iterator[tuple
     if x is None or isinstance(x, bool | int | float | str | re.Pattern):
         yield path, str(x)
     elif isinstance(x, np.generic | np.ndarray | jax.Array):
-        yield path, str(x.tolist() if x.size == 1 else x.shape)
+        yield path, str(without_key_type(x).tolist() if x.size <= _MOST_NUMBERS else x.shape)
     elif id(x) not in parents:
         # "adam.<locals>.update" is called "adam".
         yield path, getattr(x, "__qualname__", type(x).__qualname__).split(".")[0]
@@ -33,6 +38,8 @@ def _parts(x: Any) -> Mapping[Any, Any]:
         return {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
     if isinstance(x, functools.partial):
         return {"func": x.func, "args": x.args, **x.keywords}
+    if inspect.ismethod(x):
+        return getattr(x.__self__, "__dict__", {})
     if inspect.isfunction(x):
         found = inspect.getclosurevars(x)
         numbers = {name: y for name, y in found.globals.items() if isinstance(y, int | float)}

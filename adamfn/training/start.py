@@ -58,14 +58,19 @@ def run_from(
     model: Model,
     rest: Rest,
     team: Team,
+    *,
     trajectory: bool,
     maximize: bool,
+    steps_differ: bool,
 ) -> Run:
-    """The run that goes on from `start`, whose training weights `model` and `rest` hold."""
+    """The run that goes on from `start`, whose training weights `model` and `rest` hold.
+
+    Unless `steps_differ` in their batch, key or model state, skipping a bad one is of no use.
+    """
     state = opt.init(model.weights) if start.state is None else start.state
     # If the state's average cannot be read, say so now rather than after the run.
     eval_params(state, model.weights)
-    strikes = np.int32(start.strikes) if can_skip(state) else None
+    strikes = np.int32(start.strikes) if steps_differ and can_skip(state) else None
     carry = Carry(model, *team.place(jax.tree.map(strong, (state, strikes))))
     past = Record(start.losses, start.aux, start.trajectory if trajectory else None)
     if trajectory and not start.steps:

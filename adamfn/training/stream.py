@@ -36,6 +36,7 @@ class Stream(Source):
     """
 
     steps_an_epoch = None
+    varies = True
     knows_next = False
 
     def __init__(
@@ -43,11 +44,11 @@ class Stream(Source):
         batches: Iterable[Any],
         step: int,
         position: Position,
-        epochs: int | None,
+        end_epoch: int | None,
         by_epoch: bool,
     ) -> None:
         self.once, self.by_epoch = isinstance(batches, Iterator), by_epoch
-        if self.once and (epochs or 1) > 1:
+        if self.once and end_epoch is not None and (epochs := end_epoch - position[0]) > 1:
             raise ValueError(
                 f"epochs={epochs}, but an iterator can be read only once. Pass something that "
                 "starts again each time it is iterated, such as a data loader."
@@ -56,7 +57,7 @@ class Stream(Source):
         if self.once:
             read: Iterator[Any] = ((x, position) for x in _copies(batches))
         else:
-            read = _epochs(batches, position, epochs)
+            read = _epochs(batches, position, end_epoch)
         self.items = (Item(number, *x) for number, x in enumerate(read, step))
         self.waiting = collections.deque(itertools.islice(self.items, 1))
         if not self.waiting and not step:
@@ -114,12 +115,11 @@ def _copies(batches: Iterable[Any]) -> Iterator[Any]:
 
 
 def _epochs(
-    batches: Iterable[Any], position: Position, epochs: int | None
+    batches: Iterable[Any], position: Position, end_epoch: int | None
 ) -> Iterator[tuple[Any, Position]]:
     """Each batch, with the position after it. An epoch's last batch leads to the next epoch."""
     epoch, read = position
-    end = None if epochs is None else epoch + epochs
-    while epoch != end:
+    while end_epoch is None or epoch < end_epoch:
         remaining = _copies(itertools.islice(batches, read, None))
         batch = next(remaining, None)
         if batch is None and not read:

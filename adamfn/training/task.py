@@ -1,5 +1,6 @@
 """One step of training: the gradient, the update, and whether the run can go on."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ class Inputs(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """What one step hands to the next. `strikes` is None if the optimizer never skips."""
+    """What one step hands to the next. `strikes` is None unless a bad step can be skipped."""
 
     model: Model
     state: Any
@@ -61,7 +62,8 @@ class Task(NamedTuple):
     ) -> tuple[Carry, Array, Record]:
         """The new carry, the step's status, and its record."""
         key = jax.random.fold_in(inputs.key, number)
-        objective = self.objective._replace(rest=self.objective.rest._replace(arrays=inputs.arrays))
+        rest = self.objective.rest._replace(arrays=inputs.arrays)
+        objective = dataclasses.replace(self.objective, rest=rest)
 
         def to_minimize(weights: Any, batch: Any) -> tuple[Array, Output]:
             output = objective(carry.model._replace(weights=weights), batch, key)
@@ -74,7 +76,7 @@ class Task(NamedTuple):
             differentiated = jax.value_and_grad(to_minimize, has_aux=True)
         (value, output), grads = differentiated(carry.model.weights, batch)
         # JAX's gradient of a real function of complex weights is the conjugate of the ascent.
-        grads = jax.tree.map(jnp.conj, grads)
+        grads = jax.tree.map(lambda g: jnp.conj(g) if jnp.iscomplexobj(g) else g, grads)
         # Line searches and plateau schedules read these.
         extras = {"value": value, "grad": grads, "value_fn": lambda w: to_minimize(w, batch)[0]}
         if nodes_with(carry.state, "window_weight"):

@@ -15,6 +15,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from adamfn.training.data import is_spread
 
 
+def _same(x: Any) -> Any:
+    return x
+
+
 class Team:
     """Processes that share arrays must make the same calls in the same order, or they hang.
 
@@ -26,8 +30,8 @@ class Team:
         interrupted: Whether Ctrl-C has reached this process of a shared run.
     """
 
-    def __init__(self, arrays: Any) -> None:
-        layouts = (x.sharding for x in jax.tree.leaves(arrays) if is_spread(x))
+    def __init__(self, arrays: Any, closed_over: Any) -> None:
+        layouts = (x.sharding for x in jax.tree.leaves((arrays, closed_over)) if is_spread(x))
         mesh = next((x.mesh for x in layouts if isinstance(x, NamedSharding)), None)
         self.everywhere = None if mesh is None else NamedSharding(mesh, PartitionSpec())
         self.shared = self.everywhere is not None and not self.everywhere.is_fully_addressable
@@ -48,9 +52,9 @@ class Team:
         """`tree`, with a copy on every device of each array that is not on the mesh yet."""
         if self.everywhere is None:
             return tree
-        return jax.tree.map(
-            lambda x: x if is_spread(x) else jax.device_put(x, self.everywhere), tree
-        )
+        # Unlike `device_put`, this also takes a random key to other processes.
+        spread = jax.jit(_same, out_shardings=self.everywhere)
+        return jax.tree.map(lambda x: x if is_spread(x) else spread(x), tree)
 
     def layouts(self, carry: Any) -> Any:
         """For the loop's results: the carry stays as it lies, and all can read the report."""

@@ -60,7 +60,8 @@ def tracer(fn: Callable[..., Any]) -> Callable[..., Traced]:
             closed, outputs = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
             require_concrete(closed.consts)
             code = Code(closed.jaxpr, _operations(closed.jaxpr), jax.tree.structure(outputs))
-            known[types] = Traced([jnp.asarray(x) for x in closed.consts], code)
+            arrays = [x if isinstance(x, jax.Ref) else jnp.asarray(x) for x in closed.consts]
+            known[types] = Traced(arrays, code)
         return known[types]
 
     return trace
@@ -72,7 +73,7 @@ def _operations(jaxpr: Any) -> Hashable:
     numbers: dict[Any, Hashable] = {variable: i for i, variable in enumerate(inputs)}
 
     def operand(x: Any) -> Hashable:
-        return (x.aval, _value(np.asarray(x.val))) if isinstance(x, Literal) else numbers[x]
+        return (x.aval, _bits(x.val)) if isinstance(x, Literal) else numbers[x]
 
     operations = []
     for place, eqn in enumerate(jaxpr.eqns):
@@ -102,8 +103,15 @@ def _value(x: Any) -> Hashable:
         return tuple((name, _value(item)) for name, item in x.items())
     if isinstance(x, tuple | list):
         return tuple(map(_value, x))
-    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return _value(jax.random.key_data(x))
-    if hasattr(x, "__array__"):
-        return x.shape, x.dtype, hashlib.sha256(np.asarray(x).tobytes()).digest()
-    return hashable(x)
+    return _bits(x) if hasattr(x, "__array__") and not isinstance(x, type) else hashable(x)
+
+
+def _bits(x: Any) -> Hashable:
+    x = np.asarray(without_key_type(x))
+    return x.shape, x.dtype, hashlib.sha256(x.tobytes()).digest()
+
+
+def without_key_type(x: Any) -> Any:
+    """The words of a random key, which NumPy cannot read otherwise. Anything else as it is."""
+    is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(x) if is_key else x
