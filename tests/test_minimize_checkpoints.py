@@ -134,6 +134,7 @@ def contents(folder):
         ("adamfn", {"opt": adamfn.adam(0.2)}, "rate is 0.1 there and 0.2 here"),
         ("adamfn", {"opt": adamfn.adamw(0.1)}, "weight_decay"),
         ("adamfn", {"opt": adamfn.radam(0.1)}, "another run"),
+        ("adamfn", {"batch_size": 5}, "batch_size is None there and 5 here"),
         ("adamfn", {"key": 1}, "key is"),
         ("adamfn", {"data": (X[:9], Y[:9])}, "examples is 23 there and 9 here"),
         ("adamfn", {"steps": 2}, "it has taken 3"),

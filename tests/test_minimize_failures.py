@@ -9,7 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.experimental import io_callback
-from minimize_cases import W, X, Y, assert_follows, assert_same_run, by_hand, squared_error
+from minimize_cases import (
+    W,
+    X,
+    Y,
+    assert_follows,
+    assert_same_run,
+    by_hand,
+    parabola,
+    squared_error,
+)
 
 import adamfn
 from adamfn import minimize
@@ -57,6 +66,15 @@ def test_ctrl_c_returns_a_run_that_can_be_continued():
     assert result.stopped == "interrupted"
     whole = minimize(squared_error, W, steps=12, **options)
     assert_same_run(minimize(squared_error, result, steps=7, **options), whole)
+
+
+def test_ctrl_c_in_the_closing_validation_loses_nothing():
+    def interrupt(w):
+        raise KeyboardInterrupt
+
+    with pytest.warns(adamfn.StoppedEarly, match="Interrupted at step 3"):
+        result = minimize(parabola, 0.0, adamfn.sgd(0.25), steps=3, validation=interrupt)
+    assert result.params == 1.75
 
 
 def downhill(x, *batch):

@@ -49,6 +49,7 @@ class Source:
         knows_next: Whether a chunk also holds the batch of the step after its last.
     """
 
+    batch_size: int | None = None
     steps_an_epoch: int | None = 1
     varies = False
     knows_next = True
@@ -80,6 +81,7 @@ class Source:
 class Shuffled(Source):
     """Mini-batches of arrays. An epoch's order depends on the seed and the epoch alone."""
 
+    batch_size: int
     varies = True
 
     def __init__(self, data: Any, batch_size: int, seed: list[int]) -> None:

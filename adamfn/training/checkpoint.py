@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from adamfn.training.batches import Source
+from adamfn.training.data import size_of
 from adamfn.training.run import Point, Run
 from adamfn.training.settings import settings
 from adamfn.training.task import Record, Task
@@ -21,19 +22,18 @@ _SHARE = 0.05
 
 
 class Checkpoints:
-    """A folder that holds a run's latest checkpoint. Orbax keeps it until the next is complete.
+    """A folder that holds a run's latest checkpoint. Orbax keeps it until the next is complete."""
 
-    Args:
-        options: Those of `minimize`'s arguments that a resumed run must repeat.
-    """
-
-    def __init__(self, folder: str | os.PathLike[str], run: Run, options: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], run: Run, task: Task, source: Source
+    ) -> None:
         try:
             import orbax.checkpoint as ocp
         except ImportError as error:
             raise ImportError('checkpoint needs Orbax: pip install "adamfn[checkpoint]"') from error
 
-        self.ocp, self.run, self.folder = ocp, run, os.fspath(folder)
+        self.ocp, self.run, self.task, self.source = ocp, run, task, source
+        self.folder = os.fspath(folder)
         if "://" not in self.folder:
             self.folder = os.path.abspath(os.path.expanduser(self.folder))
         self.manager = ocp.CheckpointManager(
@@ -45,9 +45,7 @@ class Checkpoints:
         model, state, _ = run.point.carry
         arrays = by_name({"model": model, "optimizer state": state})
         self.arrays = {path: str(aval(x)) for path, x in arrays.items()}
-        self.settings = dict(settings(run.opt.update, "opt.update"))
-        self.settings |= settings(run.opt.init, "opt.init")
-        self.settings |= {name: str(x) for name, x in options.items()}
+        self.settings = _settings(run, task, source)
         self.saved_step, self.next_time = run.point.step, 0.0
 
     def is_due(self) -> bool:
@@ -72,9 +70,9 @@ class Checkpoints:
         self.saved_step, now = run.point.step, time.monotonic()
         self.next_time = now + max(_LEAST_SECONDS, (now - began) / _SHARE)
 
-    def resume(self, task: Task, source: Source, key: jax.Array, end: int | None) -> None:
+    def resume(self, key: jax.Array, end: int | None) -> None:
         """Move the run to the latest checkpoint, if any. It is to end at step `end`."""
-        step, run = self.manager.latest_step(), self.run
+        step, run, task = self.manager.latest_step(), self.run, self.task
         if step is None:
             return
         if not (self.manager.directory / str(step) / "about").exists():
@@ -95,7 +93,7 @@ class Checkpoints:
         def rows(count: int, tree: Any, dtype: Any = None) -> Any:
             return jax.tree.map(lambda x: np.empty((count, *x.shape), dtype or x.dtype), tree)
 
-        record = task.record_shapes(run.point.carry.model, source.example(), key)
+        record = task.record_shapes(run.point.carry.model, self.source.example(), key)
         losses = rows(step, record.loss, np.promote_types(record.loss.dtype, np.float32))
         past = Record(losses, rows(step, record.aux), rows(step + 1, record.weights))
         steps = np.empty(about["validations"], int)
@@ -128,6 +126,22 @@ class Checkpoints:
 
     def close(self) -> None:
         self.manager.close()
+
+
+def _settings(run: Run, task: Task, source: Source) -> dict[str, str]:
+    """What a resumed run must repeat, beside the shapes of its arrays."""
+    options = {
+        "opt.update": run.opt.update,
+        "opt.init": run.opt.init,
+        "key": run.key,
+        "batch_size": source.batch_size,
+        "the number of examples": source.steps_an_epoch and size_of(source.data),
+        "with_key": task.objective.with_key,
+        "has_aux": task.objective.has_aux,
+        "maximize": task.maximize,
+        "trajectory": task.trajectory,
+    }
+    return dict(pair for name, x in options.items() for pair in settings(x, name))
 
 
 def _numbered(tree: Any) -> dict[str, Any]:

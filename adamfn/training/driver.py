@@ -55,12 +55,9 @@ class Driver:
     def train(self, bar: Any) -> Result[Any]:
         try:
             with self.team.noting_interrupts():
-                stopped = self._train(bar)
+                return self._ended(self._train(bar))
         except KeyboardInterrupt:
-            stopped = self._interrupted()
-        if self.checkpoints:
-            self.checkpoints.save()
-        return self._result(stopped)
+            return self._ended(self._interrupted())
 
     def _train(self, bar: Any) -> Reason:
         run, pace = self.run, _LEAST_STEPS
@@ -90,14 +87,12 @@ class Driver:
             chunk = Chunk(step, 0, None)
         else:
             limits = [pace] if self.end is None else [pace, self.end - step]
-            for is_wanted, every in self._schedules():
-                if is_wanted and (every := every or self.source.round_at(position)):
+            pauses = (self.score, self.validate_every), (self.callback, self.callback_every)
+            for action, every in pauses:
+                if action is not None and (every := every or self.source.round_at(position)):
                     limits.append(every - step % every)
             chunk = self.source.take(step, min(limits))
         return chunk._replace(steps=self.team.least(chunk.steps))
-
-    def _schedules(self) -> list[tuple[Any, int | None]]:
-        return [(self.score, self.validate_every), (self.callback, self.callback_every)]
 
     def _is_due(self, every: int | None) -> bool:
         step, _, position = self.run.point
@@ -117,7 +112,7 @@ class Driver:
                 self._validate(self.score, run.shown())
             if is_new and run.scores.since_best >= (self.patience or math.inf):
                 stopped = "patience"
-        if self.callback and is_new and self._is_due(self.callback_every):
+        if self.callback is not None and is_new and self._is_due(self.callback_every):
             answer = self.callback(run.result("running", run.shown()))
             self.reported_step = run.point.step
             # Only True counts: a call that logs may return anything, such as a count of bytes.
@@ -160,8 +155,10 @@ class Driver:
         self.warning = f"{skipped} of {steps} steps were skipped for gradients that are not finite"
         return "nonfinite"
 
-    def _result(self, stopped: Reason) -> Result[Any]:
-        """Unless the run broke off, its last step is validated and reported too."""
+    def _ended(self, stopped: Reason) -> Result[Any]:
+        """Save the last step. Unless the run broke off, validate and report it too."""
+        if self.checkpoints:
+            self.checkpoints.save()
         run, step = self.run, self.run.point.step
         shown = run.shown(closing_window=stopped != "tolerance")
         if stopped in ("nonfinite", "interrupted"):
@@ -171,6 +168,6 @@ class Driver:
             earlier_best = run.joined(run.scores.best)
             self._validate(self.score, shown)
         result = dataclasses.replace(run.result(stopped, shown), earlier_best=earlier_best)
-        if self.callback and self.reported_step != step:
+        if self.callback is not None and self.reported_step != step:
             self.callback(result)
         return result

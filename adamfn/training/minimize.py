@@ -119,10 +119,13 @@ def minimize(
 
     start = starting_result(params, model_state, key, trajectory, has_aux)
     callback_every = callback_every or validate_every
-    by_epoch = (validation is not None and not validate_every) or (callback and not callback_every)
+    by_epoch = any(
+        x is not None and not every
+        for x, every in [(validation, validate_every), (callback, callback_every)]
+    )
     first_step, first_epoch = (0, 0) if checkpoint else (start.steps, start.position[0])
     end_epoch = None if epochs is None else first_epoch + epochs
-    source = _source(data, batch_size, end_epoch, start, bool(by_epoch))
+    source = _source(data, batch_size, end_epoch, start, by_epoch)
     if epochs and source.steps_an_epoch:
         steps, end_epoch = epochs * source.steps_an_epoch, None
     end = None if steps is None else first_step + steps
@@ -132,11 +135,10 @@ def minimize(
     key = jax.random.wrap_key_data(jnp.asarray(start.key), impl="threefry2x32")
     team = Team((model.weights, source.data), _closed_over(objective, model, source, key))
     model = team.place(model)
+    has_state = bool(jax.tree.leaves((model.state, model.variables)))
+    steps_differ = with_key or source.varies or has_state
 
     # Every run passes here before it has a state: a new one, a continued one and a resumed one.
-    steps_differ = (
-        with_key or source.varies or bool(jax.tree.leaves((model.state, model.variables)))
-    )
     run = run_from(
         start,
         opt,
@@ -165,12 +167,9 @@ def minimize(
     )
     with contextlib.ExitStack() as stack:
         if checkpoint:
-            options = {"key": start.key, "batch_size": batch_size, "maximize": maximize}
-            options |= {"with_key": with_key, "has_aux": has_aux, "trajectory": trajectory}
-            options["the number of examples"] = source.steps_an_epoch and size_of(source.data)
-            driver.checkpoints = Checkpoints(checkpoint, run, options)
+            driver.checkpoints = Checkpoints(checkpoint, run, task, source)
             stack.callback(driver.checkpoints.close)
-            driver.checkpoints.resume(task, source, key, end)
+            driver.checkpoints.resume(key, end)
         done = run.point.step - first_step
         bar = tqdm(total=steps, initial=done, unit="step", disable=None if progress else True)
         result = driver.train(stack.enter_context(bar))
