@@ -18,6 +18,7 @@ from adamfn.optimizers.lars import lars
 from adamfn.optimizers.lion import lion
 from adamfn.optimizers.matrix.muon import muon
 from adamfn.optimizers.matrix.soap import soap
+from adamfn.optimizers.matrix.tracing import trace_routing
 from adamfn.optimizers.novograd import novograd
 from adamfn.optimizers.prodigy import prodigy
 from adamfn.optimizers.radam import radam
@@ -92,6 +93,7 @@ __all__ = [
     "soap",
     "step",
     "trace",
+    "trace_routing",
     "value_and_sparse_grad",
     "yogi",
 ]

@@ -12,6 +12,9 @@ _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _COLLECTIVE = re.compile(r"all-|reduce-scatter|collective-")
 # These only name a buffer, or wait for one.
 _FREE = re.compile(r"parameter|constant|bitcast|tuple|get-tuple-element|opt-barrier|.*-done")
+# An H100's peak rates: bytes a second in its memory and between cards, and operations a second.
+MEMORY, LINK = 3e12, 450e9
+RATES = {"float32": 67e12, "TF32": 495e12, "bfloat16": 989e12, "float16": 989e12}
 _PRECISIONS = {"bf16": "bfloat16", "f16": "float16", "f32": "TF32"}
 
 
@@ -27,6 +30,7 @@ class Instruction(NamedTuple):
     opcode: str
     operands: list[Array]
     attributes: str
+    sources: list[str]
 
     def called(self, key: str) -> list[str]:
         """The computations that an attribute names."""
@@ -39,21 +43,24 @@ class Work:
     """One card's share of one call.
 
     Attributes:
-        moved: Bytes of every kernel's operands and results. A kernel that reads only part of an
-            operand is charged for all of it.
+        moved: Bytes of every kernel's operands and results. One that reads or rewrites a
+            slice of an array is charged for that slice.
         exchanged: Bytes of the arrays that go through collectives, each at its larger end.
         products: Floating-point operations in matrix products, by precision.
+        seconds: A roofline estimate: each launch at the peak rate that binds it, in sequence.
     """
 
     moved: float = 0
     launches: int = 0
     exchanged: float = 0
+    seconds: float = 0
     products: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def add(self, other: "Work", times: int = 1) -> None:
         self.moved += times * other.moved
         self.launches += times * other.launches
         self.exchanged += times * other.exchanged
+        self.seconds += times * other.seconds
         self.products.update({name: times * x for name, x in other.products.items()})
 
 
@@ -75,6 +82,7 @@ def _instructions(body: str) -> list[Instruction]:
             opcode,
             [x for operand in re.findall(r"%([\w.-]+)", operands) for x in results[operand]],
             attributes,
+            re.findall(r"%([\w.-]+)", operands),
         )
         for name, _, opcode, operands, attributes in parsed
     ]
@@ -94,6 +102,26 @@ def _product(x: Instruction) -> dict[str, int]:
     is_exact = left.dtype == "f32" and "highest" in x.attributes.lower()
     precision = "float32" if is_exact else _PRECISIONS.get(left.dtype, left.dtype)
     return {precision: 2 * depth * math.prod(x.results[0].shape)}
+
+
+def _untouched(kernel: list[Instruction]) -> float:
+    """The bytes of a kernel's operands and results that lie outside the slices that it uses."""
+
+    def users(name: str) -> list[tuple[Instruction, str]]:
+        direct = [x for x in kernel if name in x.sources]
+        return [
+            y for x in direct for y in (users(x.name) if x.opcode == "bitcast" else [(x, name)])
+        ]
+
+    spared = 0.0
+    for array in (x for x in kernel if x.opcode == "parameter"):
+        whole, uses = _size(array.results), users(array.name)
+        reads = [x for x, _ in uses if x.opcode in ("slice", "dynamic-slice")]
+        writes = [x for x, y in uses if x.opcode == "dynamic-update-slice" and x.sources[0] == y]
+        if uses and len(reads) + len(writes) == len(uses):
+            spared += max(0, whole - sum(_size(x.results) for x in reads))
+        spared += sum(whole - x.operands[1].bytes for x in writes)
+    return spared
 
 
 class Program:
@@ -126,13 +154,19 @@ class Program:
         if _COLLECTIVE.match(x.opcode):
             # The start of a gather or a permutation lists its operands among its results.
             made -= given * (x.opcode in ("all-gather-start", "collective-permute-start"))
-            return Work(launches=1, exchanged=max(given, made))
+            return Work(launches=1, exchanged=max(given, made), seconds=max(given, made) / LINK)
+        if x.opcode in ("slice", "dynamic-slice", "dynamic-update-slice"):
+            given = made = x.operands[1].bytes if "update" in x.opcode else made
+        made -= given * (x.opcode == "fusion-start")
         if "cublas" in x.attributes:
             # Its other result is scratch space.
             made = x.results[0].bytes
-        work = Work(given + made, 1)
+        bodies = [self.computations[name] for name in x.called("calls")]
+        work = Work(given + made - sum(map(_untouched, bodies)), 1)
         for part in self._fused(x):
             work.products.update(_product(part))
+        computing = sum(n / RATES[precision] for precision, n in work.products.items())
+        work.seconds = max(work.moved / MEMORY, computing)
         return work
 
     def _fused(self, x: Instruction) -> list[Instruction]:

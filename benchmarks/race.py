@@ -7,12 +7,14 @@ lengths, and the crossing of AdamW's loss is interpolated. Seconds exclude compi
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -49,9 +51,14 @@ def schedule(rate: Any, steps: Any) -> Callable[[Any], Any]:
 
 
 def scheduled(factory: Any, **arguments: Any) -> Callable[..., Any]:
-    return lambda rate, steps, decay: factory(
-        schedule(rate, steps), weight_decay=decay, **arguments
-    )
+    def make(rate: Any, steps: Any, decay: float, task: Any) -> Any:
+        routes = {}
+        if factory in (adamfn.muon, adamfn.soap):
+            hidden_only = factory is adamfn.muon
+            routes["routing"] = adamfn.trace_routing(*task[:3], hidden_only=hidden_only)
+        return factory(schedule(rate, steps), weight_decay=decay, **routes | arguments)
+
+    return make
 
 
 def optax_muon(rate: Any, weight_decay: float) -> Any:
@@ -59,15 +66,18 @@ def optax_muon(rate: Any, weight_decay: float) -> Any:
 
 
 def schedule_free(b1: float) -> Callable[..., Any]:
-    return lambda rate, steps, decay: adamfn.schedule_free_adamw(
+    return lambda rate, steps, decay, task: adamfn.schedule_free_adamw(
         rate, steps // 10, b1=b1, b2=0.99, weight_decay=decay
     )
 
 
+# A CPU runs the operations that a GPU would get, so only this contender's losses mean anything.
+ACCELERATOR = "muon, bfloat16 products"
 CONTENDERS = {
     "optax.adamw": scheduled(optax.adamw, b2=0.99),
     "optax.contrib.muon": scheduled(optax_muon),
     "muon": scheduled(adamfn.muon),
+    ACCELERATOR: scheduled(adamfn.muon),
     "soap": scheduled(adamfn.soap),
     "schedule_free_adamw": schedule_free(b1=0.9),
     "the same, b1=0.98": schedule_free(b1=0.98),
@@ -79,13 +89,13 @@ FULL_LENGTH = ["optax.adamw", "schedule_free_adamw", "the same, b1=0.98", "prodi
 
 def runner(course: Course, make: Any) -> Callable[[float, int, int], tuple[float, float]]:
     """A function from rate, steps and seed to the validation loss and the seconds taken."""
-    loss, params, *data = course.task(0)
+    loss, params, *data = task = course.task(0)
     train_data, held_out = jax.device_put(data)
     size = len(jax.tree.leaves(train_data)[0])
 
     # The rate and the length are traced, so that a contender is compiled once.
     def train(params: Any, data: Any, rate: Any, steps: Any, seed: Any) -> Any:
-        opt = make(rate, steps, course.decay)
+        opt = make(rate, steps, course.decay, task)
 
         def step(t: jax.Array, carry: Any) -> Any:
             key = jax.random.fold_in(jax.random.key(seed), t)
@@ -116,8 +126,17 @@ def best_rate(run: Any, middle: float, steps: int) -> tuple[float, list[float]]:
     return best, rates
 
 
+@contextlib.contextmanager
+def as_on_an_accelerator() -> Iterator[None]:
+    jax.clear_caches()
+    with mock.patch("jax.lax.platform_dependent", lambda *x, cpu, default: default(*x)):
+        yield
+    jax.clear_caches()
+
+
 def compete(course: Course, name: str, target: float | None) -> dict[str, Any]:
-    run = runner(course, CONTENDERS[name])
+    with as_on_an_accelerator() if name == ACCELERATOR else contextlib.nullcontext():
+        run = runner(course, CONTENDERS[name])
     place = SHARES.index(1 if name in FULL_LENGTH else 1 / 2)
     rate, rates = 1.0, []
     if name != "prodigy":
@@ -133,7 +152,7 @@ def compete(course: Course, name: str, target: float | None) -> dict[str, Any]:
 
 
 def summary(entry: dict[str, Any], baseline: dict[str, Any]) -> str:
-    (base_steps, target, base_seconds, _), points = baseline["points"][0], entry["points"]
+    (base_steps, target, base_seconds, by_seed), points = baseline["points"][0], entry["points"]
     text = f"rate {entry['rate']:<7.3g}" + "".join(f" {x:.4g} at {n};" for n, x, *_ in points)
     if len(points) == 1:
         return f"{text} {points[0][1] / target - 1:+.1%} loss, {points[0][2]:.1f} s"
@@ -142,9 +161,11 @@ def summary(entry: dict[str, Any], baseline: dict[str, Any]) -> str:
         return f"{text} does not reach it"
     steps, seconds = (np.exp(np.interp(target, losses, np.log(x))) for x in (steps, seconds))
     bound = "at least " * (max(losses) < target)
-    return (
-        f"{text} {bound}{base_steps / steps:.2f}x in steps, {base_seconds / seconds:.2f}x in time"
-    )
+    text += f" {bound}{base_steps / steps:.2f}x in steps, {base_seconds / seconds:.2f}x in time"
+    if min(losses) > min(by_seed):
+        return text
+    steps = np.exp(np.interp(min(by_seed), losses, np.log([x[0] for x in points[::-1]])))
+    return f"{text}; {base_steps / steps:.2f}x in steps to its best seed"
 
 
 def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
@@ -174,7 +195,7 @@ def main() -> None:
             target = entries["optax.adamw"]["points"][0][1] if entries else None
             entries[name] = compete(COURSES[course], name, target)
             print(
-                f"{course:12}{name:20}{summary(entries[name], entries['optax.adamw'])}", flush=True
+                f"{course:12}{name:24}{summary(entries[name], entries['optax.adamw'])}", flush=True
             )
         if args.json:
             args.json.write_text(json.dumps(results))

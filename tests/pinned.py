@@ -19,6 +19,9 @@ START = {name: normal(0, 4, 3, dtype=dtype) / 8 for name, dtype in DTYPES.items(
 GRADS = {name: normal(1, 3, 4, 3) for name in DTYPES}
 CASES = {
     **{name: make(name) for name in OPTIMIZERS},
+    # The release guessed these routes, and had other defaults.
+    "muon": make("muon", beta=0.95, adam_b2=0.999, routing={"float32": "adamw", "": "matrix"}),
+    "soap": make("soap", routing={"": "matrix"}),
     **{f"adam {x}": make("adam", moments=x) for x in ("16bit", "8bit")},
     **{f"rmsprop {x}": make("rmsprop", momentum=0.9, moments=x) for x in ("16bit", "8bit")},
     "centered": make("rmsprop", centered=True),

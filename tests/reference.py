@@ -288,7 +288,7 @@ def prodigy(p, grads, learning_rate, estim_lr0=1e-6):
         yield p
 
 
-def muon(p, grads, learning_rate, beta=0.95, weight_decay=1e-4, ns_steps=None, neuron_beta=0.95):
+def muon(p, grads, learning_rate, beta=0.9, weight_decay=1e-4, ns_steps=None, neuron_beta=0.95):
     """With the exact orthogonal factor, which many iterations reach. Columns are neurons."""
     m = v = 0.0
     for g in grads:
@@ -304,7 +304,7 @@ def muon(p, grads, learning_rate, beta=0.95, weight_decay=1e-4, ns_steps=None, n
 
 
 def soap(p, grads, learning_rate, b1=0.95, b2=0.95, precondition_frequency=10):
-    """Algorithms 3 and 4, started from identities and with the variance carried over."""
+    """Algorithms 3 and 4, from identities, less the first gradient, with the variance carried."""
     bases = [np.eye(n) for n in p.shape]
     m, v, factors = 0.0, 0.0, [0.0, 0.0]
     for t, g in enumerate(grads, 1):
@@ -313,6 +313,8 @@ def soap(p, grads, learning_rate, b1=0.95, b2=0.95, precondition_frequency=10):
         v = b2 * v + (1 - b2) * abs(left.conj().T @ g @ right) ** 2
         n = left.conj().T @ m @ right / (1 - b1**t) / (np.sqrt(v / (1 - b2**t)) + 1e-8)
         p = p - learning_rate * (left @ n @ right.conj().T + 1e-4 * p)
+        if t == 1:
+            m, v = 0 * m, 0 * v
         for i, outer in enumerate([g @ g.conj().T, g.conj().T @ g]):
             factors[i] = b2 * factors[i] + (1 - b2) * outer
             if t < precondition_frequency or t % precondition_frequency == 0:
@@ -345,3 +347,23 @@ def decoded(field, words):
     q = np.maximum(c, 4 * c - 72)
     mu = (-1.0) ** (w >> 15) * 2.0 ** (e // 2 + 60 - 127) * (2.0 ** (q // 4) * (1 + q % 4 / 4) - 1)
     return dict(zip(names, (mu, size(w % 1024, 2)), strict=True))
+
+
+def soap_as_published(p, grads, learning_rate, b1=0.95, b2=0.95, frequency=10):
+    """The first gradient gives exact eigenbases and no step. A refresh sorts the variances."""
+    m, v, factors = 0.0, np.zeros_like(p), [0.0, 0.0]
+    bases = None
+    for t, g in enumerate(grads):
+        if bases:
+            left, right = bases
+            m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * (left.T @ g @ right) ** 2
+            n = left.T @ m @ right / (np.sqrt(v) + 1e-8) * np.sqrt(1 - b2**t) / (1 - b1**t)
+            p = p - learning_rate(t) * left @ n @ right.T
+        factors = [b2 * x + (1 - b2) * y for x, y in zip(factors, [g @ g.T, g.T @ g], strict=True)]
+        if not bases:
+            bases = [np.linalg.eigh(x)[1][:, ::-1] for x in factors]
+        elif t % frequency == 0:
+            for i, (x, q) in enumerate(zip(factors, bases, strict=True)):
+                order = np.argsort(-np.diag(q.T @ x @ q))
+                v, bases[i] = np.take(v, order, i), np.linalg.qr(x @ q[:, order]).Q
+        yield p

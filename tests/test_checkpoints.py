@@ -126,11 +126,26 @@ def opened(case):
 def test_state_saved_in_format_1_opens_and_steps(case):
     params, state, following = opened(case)
     new = scan(pinned.CASES[case], params, pinned.GRADS, state)[0]
+    if case == "muon":
+        # The release's iteration left other errors. The next test checks the matrices.
+        following = {"float32": following["float32"]}
     for name, expected in following.items():
         # Another processor may round a last bit differently.
         moved = np.float32(expected) - np.float32(params[name])
         error = np.float32(new[name]) - np.float32(expected)
         assert np.abs(error).mean() < 0.01 * np.abs(moved).mean()
+
+
+def test_muon_s_state_saved_in_format_1_continues_by_the_equations():
+    params, state, _ = opened("muon")
+    opt = adamfn.muon(1.0, beta=0.95, ns_steps=10, routing={"float32": "adamw", "": "io"})
+    grads = nth(pinned.GRADS, 0)
+    update = opt.update(grads, state, params)[0]["float16"]
+    g, mu, nu = (f64(x["float16"]) for x in (grads, state.mu, state.neuron_nu))
+    u, _, vh = np.linalg.svd(0.95 * (0.95 * mu + 0.05 * g) + 0.05 * g, full_matrices=False)
+    step = 0.4 * u @ vh
+    levelled = step / np.sqrt(0.95 * nu + 0.05 * np.mean(step**2, 0))
+    np.testing.assert_allclose(update, -levelled * 0.2 / reference.rms(levelled), atol=1e-3)
 
 
 @pytest.mark.parametrize("case", [case for case in pinned.NOISY if case not in pinned.MIGRATED])

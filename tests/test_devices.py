@@ -22,6 +22,9 @@ every_mesh = pytest.mark.parametrize(
 )
 SPECS = {"bias": P("y"), "kernel": P("x", "y")}
 WHOLE = ["adafactor", "muon", "sm3", "soap"]
+# A gradient that comes twice is zero along most of its own eigenbasis, where a tiny eps would blow
+# rounding errors up to whole steps.
+SETTINGS = {"adafactor": {"min_dim_size_to_factor": 2}, "soap": {"eps": 0.1}}
 COMPACT = {"moments": "8bit", "rounding": "stochastic"}
 
 
@@ -71,7 +74,7 @@ def test_every_rule_keeps_the_layouts_of_an_explicit_mesh(name):
 @every_mesh
 @pytest.mark.parametrize("name", ["adamw", "schedule_free_adamw", *WHOLE_LEAF])
 def test_results_and_layouts_do_not_depend_on_the_mesh(name, kind):
-    opt = make(name, clip_norm=1.0, **{"adafactor": {"min_dim_size_to_factor": 2}}.get(name, {}))
+    opt = make(name, clip_norm=1.0, **SETTINGS.get(name, {}))
     params = placed(model(0), mesh(kind))
     new, _ = train(opt, params, placed(model(1), mesh(kind)))
     assert_close(new, train(opt, model(0), model(1))[0])
@@ -109,7 +112,9 @@ def test_elementwise_rules_need_no_collective_and_clipping_one(kind):
 
 @every_mesh
 @pytest.mark.parametrize("step", [adamfn.step, update_and_apply])
-@pytest.mark.parametrize(("name", "options"), [("adamw", {"accumulate": 2}), ("soap", {})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("adamw", {"accumulate": 2}), ("soap", SETTINGS["soap"])]
+)
 def test_state_sharded_over_replicated_weights(kind, step, name, options):
     params, grads = (placed(model(i), mesh(kind, (4, 1)), P()) for i in (0, 1))
     opt = make(name, shard_state="x", **options)
@@ -249,3 +254,17 @@ def test_a_chain_over_bfloat16_on_a_mesh(kind):
     sharded = train(opt, *(placed(x, mesh(kind)) for x in trees))
     chex.assert_trees_all_equal(*jax.device_get((sharded, train(opt, *trees))))
     assert_laid_out_alike(sharded[0], placed(trees[0], mesh(kind)))
+
+
+@every_mesh
+@pytest.mark.parametrize(("name", "spec"), [("muon", P()), ("muon", P("x", "y")), ("soap", P("y"))])
+def test_devices_share_matrices_and_agree_with_one_device(kind, name, spec):
+    # Five matrices of one shape and one of another, over four devices.
+    shapes = {"stack": (8, 3, 4), "a": (8, 4), "b": (8, 4), "c": (4, 12)}
+    specs = dict.fromkeys(shapes, spec) | {"stack": P(*spec[:1], None, *spec[1:])}
+    trees = [{k: normal((i, j), *x) for j, (k, x) in enumerate(shapes.items())} for i in (0, 1)]
+    opt = make(name, routing={"stack": "iso", "": "io"}, **SETTINGS.get(name, {}))
+    params, grads = (placed(x, mesh(kind), specs) for x in trees)
+    new, state = train(opt, params, grads)
+    chex.assert_trees_all_close(*jax.device_get((new, train(opt, *trees)[0])), atol=1e-5)
+    assert_laid_out_alike((new, state.mu), (params, params))

@@ -19,7 +19,6 @@ PUBLIC = {
     for module in (adamfn, adamfn.extend, adamfn.plot, adamfn.pytorch)
     for name in module.__all__
     if inspect.isfunction(x := getattr(module, name))
-    if name not in ("minimize", "muon", "soap")
 }
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from hlo import Program
+from muon_h100 import STACKED, matrix_sides
 from recipes import FINE_TUNING, RECIPES
 from support import OPTIMIZERS, WHOLE_LEAF, make, update_and_apply
 from trees import llama, size
@@ -125,3 +126,31 @@ def test_without_clipping_a_gradient_is_freed_once_its_layer_has_stepped(name):
     arguments = params, state, jax.ShapeDtypeStruct((256, 4096), side.dtype)
     program = card.compiled(lambda p, s, x: side.train(p, s, jax.grad(loss)(p, x)), arguments)
     assert program.memory_analysis().temp_size_in_bytes < nbytes(grads) / 4
+
+
+@pytest.mark.parametrize(
+    ("cards", "split", "target"), [(1, False, 2.5), (8, False, 6), (8, True, 6)]
+)
+def test_muon_s_estimate_against_optax_s(cards, split, target):
+    ours, theirs = (h100.analysed(x, STACKED, cards, split)[0] for x in matrix_sides())
+    assert theirs.seconds > target * ours.seconds
+    # Four iterations of three products, for each matrix once, on the tensor cores.
+    sides = [(n, *sorted(matrix)) for n, *matrix in STACKED.values()]
+    needed = sum(4 * 2 * n * short**2 * (2 * long + short) for n, short, long in sides)
+    assert ours.products == {"bfloat16": needed / cards}
+    # Each matrix travels in bfloat16, and not during the iteration.
+    assert ours.exchanged <= (cards > 1) * 2.01 * size(STACKED)
+
+
+def test_8_bit_muon_needs_a_few_matrices_however_many_are_stacked():
+    opt = adamfn.muon(1e-3, moments="8bit", rounding="stochastic", routing={"": "sio"})
+    side = h100.Side(opt, adamfn.step, jnp.bfloat16)
+    program = card.compiled(side.train, side.arguments({"a": (64, 2048, 4096)}))
+    assert program.memory_analysis().temp_size_in_bytes < 3 * 4 * 2048 * 4096
+
+
+def test_soap_refreshes_under_one_branch_in_at_most_8_bytes_a_parameter():
+    side = h100.Side(adamfn.soap(1e-3, routing={"": "sio"}), adamfn.step, jnp.float32)
+    program = card.compiled(side.train, side.arguments(STACKED))
+    assert program.as_text().count(" conditional(") == 1
+    assert program.memory_analysis().temp_size_in_bytes < 8 * size(STACKED)

@@ -8,6 +8,7 @@ import optax
 import pytest
 from recipes import FAMILY, FINE_TUNING, RECIPES
 from support import KINDS, update_and_apply
+from trees import size, transformer
 
 import adamfn
 
@@ -91,3 +92,9 @@ def test_groups_need_no_temporary(step):
         ["embedding", "norm", "down", "up"], jax.ShapeDtypeStruct((512, 1024), "float32")
     )
     assert temporaries(FINE_TUNING["groups"].ours, step, params) < LEAF // 4 + for_a_norm(params)
+
+
+def test_soap_s_temporaries_are_at_most_8_bytes_a_parameter():
+    shapes = {k: x for k, x in transformer().items() if k.endswith("kernel")}
+    params = {k: jax.ShapeDtypeStruct(x, "float32") for k, x in shapes.items()}
+    assert temporaries(adamfn.soap(0.1, routing={"": "io"}), adamfn.step, params) < 8 * size(shapes)

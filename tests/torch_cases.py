@@ -33,6 +33,7 @@ CHANGES = {
     "NAdam": [ADAM, DECOUPLED, {"momentum_decay": 0.1}],
     "RAdam": [ADAM, DECOUPLED],
 }
+MATRICES = np.sin(np.arange(20 * 8 * 24.0) ** 2).reshape(20, 8, 24).astype("float32")
 CASES = [(name, x) for name, changes in CHANGES.items() for x in [{}, *changes]]
 
 
@@ -60,9 +61,21 @@ def record():
     paths = {str(x): run(*x, lambda p, i: gradient(p, torch.tensor(NOISE[i]))) for x in CASES}
     paths["SparseAdam"] = run("SparseAdam", {"lr": 0.01, "eps": 1e-30}, sparse)
     paths["groups"] = fine_tuned(torch)
+    paths["Muon"] = muon(torch)
+    # With these the iteration converges, where its default stops within 30% of orthogonal.
+    paths["Muon, converged"] = muon(torch, ns_coefficients=(15 / 8, -10 / 8, 3 / 8), ns_steps=12)
     for name in CHANGES:
         paths[name] = np.array(signature(getattr(torch.optim, name))[1:])
     np.savez_compressed(FILE, **paths)
+
+
+def muon(torch, **arguments):
+    p = torch.tensor(MATRICES[0])
+    opt = torch.optim.Muon([p], lr=0.1, adjust_lr_fn="match_rms_adamw", **arguments)
+    for grad in MATRICES:
+        p.grad = torch.tensor(grad)
+        opt.step()
+    return p.numpy()
 
 
 def fine_tuned(torch):

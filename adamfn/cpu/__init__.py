@@ -6,6 +6,7 @@ To follow a step, read each of these functions as its first argument.
 
 from adamfn.cpu.memory import (
     after,
+    alone,
     computed_again,
     computed_once,
     once_read,
@@ -14,12 +15,15 @@ from adamfn.cpu.memory import (
     written,
 )
 from adamfn.cpu.norm import sums_of_squares
+from adamfn.cpu.products import in_bfloat16
 from adamfn.cpu.sums import summed
 
 __all__ = [
     "after",
+    "alone",
     "computed_again",
     "computed_once",
+    "in_bfloat16",
     "once_read",
     "read_back",
     "summed",

@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from adamfn.cpu.only import on_cpu
+from adamfn.cpu.only import T, on_cpu
 from adamfn.trees.placement import mesh_of
 
 _LEAST = -(2**31)
@@ -77,3 +77,21 @@ def computed_again(update: Array, g: Array, passed: Sequence[Any], ctx: Any, cou
 def widened(g: Array, guard: Callable[[Array], Array]) -> Array:
     """`guard(g)` for a half-precision `g`, in float32. XLA would store its half-precision steps."""
     return on_cpu(lambda g: guard(g.astype(jnp.float32)), lambda g: guard(g).astype(jnp.float32), g)
+
+
+def alone(fn: Callable[[T], T], x: T) -> T:
+    """`fn(x)`, which has the form of `x`. Its temporaries are freed before other work starts."""
+
+    def flat(tree: T) -> T:
+        return jax.tree.map(jnp.ravel, tree)
+
+    def shaped(tree: T) -> T:
+        return jax.tree.map(lambda new, old: new.reshape(old.shape), tree, x)
+
+    # XLA starts all independent work at once, but keeps a branch in one piece. Flat arrays keep it
+    # from choosing another memory order for the results, which would then be copies.
+    def in_a_branch(x: T) -> T:
+        always = lax.optimization_barrier(True)
+        return shaped(lax.cond(always, lambda x: flat(fn(shaped(x))), lambda x: x, flat(x)))
+
+    return fn(x) if mesh_of(x) else on_cpu(in_a_branch, fn, x)

@@ -28,6 +28,7 @@ class Context(NamedTuple):
         param: The weight, with its residual if it has one. May be None unless the rule
             `needs_params`.
         shared: The scalars that all leaves share, as the last step left them.
+        joint: This leaf's result of `StackedRule.together`.
     """
 
     t: Array
@@ -35,6 +36,7 @@ class Context(NamedTuple):
     weight_decay: Array | None
     param: Any
     shared: Values
+    joint: Any = None
 
 
 @dataclass_transform(frozen_default=True)

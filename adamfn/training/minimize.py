@@ -20,6 +20,7 @@ from adamfn.training.loop import Loop
 from adamfn.training.model import Model, split
 from adamfn.training.objective import Objective
 from adamfn.training.result import Result, StoppedEarly
+from adamfn.training.routes import routed
 from adamfn.training.start import run_from, starting_result
 from adamfn.training.stream import Stream
 from adamfn.training.task import Inputs, Task
@@ -138,7 +139,7 @@ def minimize(
     has_state = bool(jax.tree.leaves((model.state, model.variables)))
     steps_differ = with_key or source.varies or has_state
 
-    # Every run passes here before it has a state: a new one, a continued one and a resumed one.
+    opt = routed(opt, objective, model, source, key)
     run = run_from(
         start,
         opt,

@@ -42,7 +42,8 @@ def assign(plan: Plan, params: Any, count: Any = None) -> Assignment:
     def routed(own: Plan) -> dict[int, tuple[Rule, ...]]:
         if not _routes(own.pipeline) or not (infos := trainable_leaves(params)):
             return {}
-        columns = [rule.assign(list(infos.values())) for rule in evaluated(own).rules]
+        marked = [x._replace(is_taken=plan.plan_of(x.path) is own) for x in infos.values()]
+        columns = [rule.assign(marked) for rule in evaluated(own).rules]
         masks = [rule.where() for rule in own.pipeline.rules]
         acts = [jax.tree.leaves(x.tree(params)) if x else [True] * len(leaves) for x in masks]
         return {
@@ -53,11 +54,10 @@ def assign(plan: Plan, params: Any, count: Any = None) -> Assignment:
     numbers: dict[Any, int] = {(None, True, None, None): 0}
     choices: list[int | None] = []
     for i, path in enumerate(leaf_names(structure)):
-        group = plan.group_of(path)
-        if group and group.frozen:
+        group, own = plan.group_of(path), plan.plan_of(path)
+        if own is None:
             choices.append(None)
             continue
-        own = group.own if group and group.own else plan
         rules, rank = routed(own).get(i), _rank(group, path, leaves[i])
         key = group and id(group), decays(own)[i], rules and identity(rules), rank
         if key not in numbers:

@@ -70,6 +70,11 @@ class Plan:
     def group_of(self, path: str) -> Group | None:
         return next((group for group in self.groups if group.pattern.search(path)), None)
 
+    def plan_of(self, path: str) -> "Plan | None":
+        """The plan whose pipeline a leaf takes, or None if it is frozen."""
+        group = self.group_of(path)
+        return self if group is None else None if group.frozen else group.own or self
+
     @property
     def pipelines(self) -> list[Pipeline]:
         """Its own and its groups', before masks, routing and scales."""

@@ -68,11 +68,17 @@ def require_match(pattern: re.Pattern[str], tree: Any, option: str) -> None:
 
 
 class LeafInfo(NamedTuple):
-    """A leaf's place in a model. `owner` is the class name of the node that holds it."""
+    """A leaf's place in a model.
+
+    Attributes:
+        owner: The class name of the node that holds it.
+        is_taken: False if its group is frozen or has another optimizer.
+    """
 
     path: str
     shape: Shape
     owner: str
+    is_taken: bool = True
 
 
 def trainable_leaves(params: Any) -> dict[int, LeafInfo]:

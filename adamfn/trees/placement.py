@@ -35,6 +35,11 @@ def mesh_of(tree: Any) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), None)
 
 
+def devices_in(mesh: Any) -> int:
+    """Over how many devices the compiler lays out an array on this mesh, if there is one."""
+    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes) if mesh else 1
+
+
 def _split(x: Any, axis: str, mesh: Any) -> NamedSharding:
     """The layout of `x`, with the first whole axis that divides evenly spread over `axis`."""
     spec = [*jax.typeof(x).sharding.spec, *[None] * x.ndim][: x.ndim]

@@ -53,6 +53,7 @@ class Step(NamedTuple):
         turn: `number` again. On a CPU it arrives only when the leaf before is done.
         had_gradient: False for a leaf whose gradients were all None in this window.
         is_row: False at the spare places of merged `Rows`, which are never written.
+        joint: This leaf's result of `StackedRule.together`.
     """
 
     number: Array
@@ -63,6 +64,20 @@ class Step(NamedTuple):
     turn: Array
     had_gradient: Array | None = None
     is_row: Array | bool = True
+    joint: Values | None = None
+
+    def number_for(self, leaf: Leaf) -> Array:
+        """`number`, unless the leaf counts its own steps."""
+        return optax.safe_increment(leaf.state["steps"]) if "steps" in leaf.state else self.number
+
+
+class Task(NamedTuple):
+    """All that decides one leaf's update. `dtype` is its weight's."""
+
+    pipeline: Pipeline
+    step: Step
+    leaf: Leaf
+    dtype: DType
 
 
 class Outcome(NamedTuple):
@@ -75,7 +90,7 @@ class Outcome(NamedTuple):
 
 def update_leaf(pipeline: Pipeline, step: Step, leaf: Leaf, dtype: DType, apply: bool) -> Outcome:
     """Update a weight of this `dtype`. With `apply` the output is the new weight."""
-    state, kept, t = dict(leaf.state), {}, step.number
+    state, kept, t = dict(leaf.state), {}, step.number_for(leaf)
     if "average" in state:
         weight, old = weights.master(leaf.param, state.get("residual")), state.pop("average")
         new = average.with_newest(old, weight, step.scalars["average_weight"])
@@ -85,7 +100,6 @@ def update_leaf(pipeline: Pipeline, step: Step, leaf: Leaf, dtype: DType, apply:
     if step.had_gradient is not None:
         step = step._replace(go=step.had_gradient & (True if step.go is None else step.go))
     if "steps" in state:
-        t = optax.safe_increment(state["steps"])
         kept["steps"] = _replaced(state.pop("steps"), t, step)
     update = _update_rows if isinstance(leaf.grad, Rows) else _update
     outcome = update(pipeline, step, t, leaf._replace(state=state), dtype, apply)
@@ -117,15 +131,8 @@ def _update(
     apply: bool,
     rows: Array | None = None,
 ) -> Outcome:
-    arithmetic, state = floats.widened(dtype), dict(leaf.state)
-    pipeline, t, clip, shared = jax.tree.map(
-        lambda x: jnp.asarray(x).astype(floats.real_dtype(arithmetic)),
-        (pipeline, t, step.clip, step.scalars),
-    )
-    weight: Any = None if leaf.param is None else weights.master(leaf.param, state.get("residual"))
-    ctx = Context(t, pipeline.rate, pipeline.weight_decay, weight, shared)
-
-    g = _clipped(leaf.grad, clip, pipeline, weight, arithmetic)
+    pipeline, g, ctx = opened(pipeline, step, t, leaf, dtype)
+    state, weight = dict(leaf.state), ctx.param
     noise = Noise.draw(step.seed, g, rows)
     update, arrays, tallies = _through_rules(g, pipeline, ctx, state, noise, step)
     # A slip in a rule would otherwise broadcast silently.
@@ -149,6 +156,21 @@ def _update(
         output = jnp.where(step.go, output, leaf.param if apply else 0)
         tallies = {name: jnp.where(step.go, x, 0) for name, x in tallies.items()}
     return Outcome(output, state, tallies)
+
+
+def opened(
+    pipeline: Pipeline, step: Step, t: Array, leaf: Leaf, dtype: DType
+) -> tuple[Pipeline, Array, Context]:
+    """The pipeline, the clipped gradient and the rules' context, in the arithmetic's dtype."""
+    arithmetic = floats.widened(dtype)
+    pipeline, t, clip, shared = jax.tree.map(
+        lambda x: jnp.asarray(x).astype(floats.real_dtype(arithmetic)),
+        (pipeline, t, step.clip, step.scalars),
+    )
+    residual = leaf.state.get("residual")
+    weight: Any = None if leaf.param is None else weights.master(leaf.param, residual)
+    ctx = Context(t, pipeline.rate, pipeline.weight_decay, weight, shared, step.joint)
+    return pipeline, _clipped(leaf.grad, clip, pipeline, weight, arithmetic), ctx
 
 
 def _clipped(
@@ -182,7 +204,7 @@ def _through_rules(
     streams = noise.streams()
     for rule, stores in pipeline.stages:
         stores = [store for store in stores if store.field in state]
-        old = _decoded(stores, state, g.dtype)
+        old = decoded(stores, state, g.dtype)
         new: Values = {}
         if type(rule).advance is not Rule.advance:
             new = rule.advance(cpu.computed_again(update, g, passed, ctx, step.number), old, ctx)
@@ -191,7 +213,7 @@ def _through_rules(
             arrays |= {field: _replaced(state[field], x, step) for field, x in encoded.items()}
         # As in optax, a slot that is merely cast (mu_dtype) is used before the cast.
         uncast = [store for store in stores if not store.is_cast]
-        new = cpu.read_back(new, _decoded(uncast, arrays, g.dtype))
+        new = cpu.read_back(new, decoded(uncast, arrays, g.dtype))
         tallies |= rule.tally(new, ctx)
         update = rule.direction(update, old, new, ctx)
         passed.append((rule, old, new))
@@ -201,7 +223,9 @@ def _through_rules(
     return update, arrays, tallies
 
 
-def _decoded(stores: list[Store], state: Values, arithmetic: DType) -> dict[str, Array]:
+def decoded(stores: list[Store], state: Values, arithmetic: DType) -> dict[str, Array]:
+    """The slots that these stores hold in a leaf's state."""
+    stores = [store for store in stores if store.field in state]
     values = {name: x for store in stores for name, x in store.decode(state).items()}
     real = floats.real_dtype(arithmetic)
     return {

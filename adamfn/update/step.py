@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from adamfn import cpu
 from adamfn.rules.arithmetic import saturate
 from adamfn.rules.pipeline import Pipeline
 from adamfn.rules.rule import Context, Rule, Scalar
@@ -17,7 +16,8 @@ from adamfn.trees.leaves import DType
 from adamfn.trees.placement import keeping_places
 from adamfn.update import accumulate, average, metrics
 from adamfn.update.compiled import jit_for_pipelines
-from adamfn.update.leaf import SQUARED_UPDATE, Leaf, Outcome, Step, update_leaf
+from adamfn.update.leaf import SQUARED_UPDATE, Leaf, Outcome, Step, Task
+from adamfn.update.leaves import update_leaves
 from adamfn.update.norm import Norm, norm_of
 from adamfn.update.rows import merged
 
@@ -85,8 +85,6 @@ def _placed_step(setup: Setup, inputs: Inputs) -> Results:
 
 
 _compiled_step = jit_for_pipelines(_placed_step, 0)
-# Under a jit of its own, leaves of one shape are traced once.
-_compiled_leaf = jit_for_pipelines(update_leaf, 3, 4)
 
 
 def _step(setup: Setup, inputs: Inputs) -> Results:
@@ -161,13 +159,13 @@ def _update(
     number = optax.safe_increment(scalars["count"])
     clip = None if norm is None or inputs.clip_norm is None else norm.clip_factors(inputs.clip_norm)
     step = Step(number, Seed.at(number), clip, scalars, go, number)
-    outcomes = []
+    tasks = []
     for i, leaf in enumerate(leaves):
-        pipeline, own = inputs.pipelines[setup.choices[i]], step
+        own = step
         if inputs.leaves[i].grad is None and leaf.grad is not None:
             own = step._replace(had_gradient=accumulate.had_gradient(leaf.grad))
-        outcomes.append(_compiled_leaf(pipeline)(pipeline, own, leaf, setup.dtypes[i], setup.apply))
-        step = step._replace(turn=cpu.after(step.turn, outcomes[-1].state.get("residual")))
+        tasks.append(Task(inputs.pipelines[setup.choices[i]], own, leaf, setup.dtypes[i]))
+    outcomes = update_leaves(tasks, setup.apply)
 
     new = {"count": number} | _concluded(inputs.pipelines, step, outcomes)
     if inputs.ema is not None:

@@ -4,13 +4,14 @@ The steps of a matrix's neurons are then levelled, after NorMuon (Li et al., arX
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import jax.numpy as jnp
 from jax import Array
 
-from adamfn.optimizers.matrix.polar import orthogonalized
-from adamfn.optimizers.matrix.routing import checked_routing, from_matrices, to_matrices
+from adamfn.optimizers.matrix.layout import Layout
+from adamfn.optimizers.matrix.polar import Job, orthogonalized
+from adamfn.optimizers.matrix.routing import checked_routing
 from adamfn.optimizers.matrix.rule import MatrixRule
 from adamfn.rules.arithmetic import abs_sq, ema
 from adamfn.rules.rule import Context, Scalar, Values
@@ -37,25 +38,48 @@ class Muon(MatrixRule):
         return slots
 
     def neurons(self, shape: Shape) -> Shape:
-        return tuple(1 if kind == "i" else n for n, kind in zip(shape, self.layout, strict=True))
+        return tuple(1 if x == "i" else n for n, x in zip(shape, self.layout.letters, strict=True))
 
-    def mean(self, x: Array, kinds: str) -> Array:
-        return x.mean([i for i, kind in enumerate(self.layout) if kind in kinds], keepdims=True)
+    @classmethod
+    def together(cls, leaves: Sequence[tuple[Self, Array, Values, Context]]) -> Sequence[Values]:
+        momenta = [ema(old["mu"], g, rule.beta) for rule, g, old, _ in leaves]
+        parts = [
+            [
+                Job(x, rule.ns_steps, rule.eps)
+                for x in rule.layout.matrices(ema(mu, g, rule.beta) if rule.nesterov else mu)
+            ]
+            for (rule, g, _, _), mu in zip(leaves, momenta, strict=True)
+        ]
+        return [
+            {"mu": mu, "orthogonal": rule.layout.leaf(x, mu.shape)}
+            for (rule, *_), mu, x in zip(leaves, momenta, orthogonalized(parts), strict=True)
+        ]
 
     def advance(self, g: Array, old: Values, ctx: Context) -> Values:
-        mu = ema(old["mu"], g, self.beta)
-        matrices = to_matrices(ema(mu, g, self.beta) if self.nesterov else mu, self.layout)
+        layout, new = self.layout, {"mu": ctx.joint["mu"]}
+        steps = layout.matrices(ctx.joint["orthogonal"])
         # An orthogonal matrix's RMS is one over the root of its longer side.
-        step = orthogonalized(matrices, self.ns_steps) * (self.rms * max(matrices.shape[1:]) ** 0.5)
-        step = from_matrices(step, g.shape, self.layout)
-        if self.neuron_beta is None:
-            return {"mu": mu, "step": step}
-        power = self.mean(abs_sq(step), "i")
-        nu = ema(old["neuron_nu"], power, self.neuron_beta)
+        gains = [self.rms * max(x.shape[1:]) ** 0.5 for x in steps]
+        if self.neuron_beta is not None:
+            parts = zip(steps, gains, layout.matrices(old["neuron_nu"]), strict=True)
+            gains, nu = map(list, zip(*(self.levelled(*part) for part in parts), strict=True))
+            new["neuron_nu"] = layout.leaf(nu, old["neuron_nu"].shape)
+        steps = [x * gain for x, gain in zip(steps, gains, strict=True)]
+        return new | {"step": layout.leaf(steps, g.shape)}
+
+    def levelled(self, x: Array, gain: Scalar, nu: Array) -> tuple[Array, Array]:
+        """A gain for each neuron of the step `x * gain`, and their new mean squared steps."""
+
+        def mean(x: Array, letter: str) -> Array:
+            return x.mean(self.layout.order.index(letter), keepdims=True)
+
+        assert self.neuron_beta is not None
+        power = mean(abs_sq(x), "i") * gain**2
+        nu = ema(nu, power, self.neuron_beta)
         # The floor keeps a dead neuron's rounding errors small. The matrix's norm is kept.
-        gain = 1 / (nu + 1e-4 * self.mean(nu, "o") + 1e-12)
-        kept = (self.mean(power, "o") + 1e-12) / self.mean((power + 1e-12) * gain, "o")
-        return {"mu": mu, "neuron_nu": nu, "step": step * jnp.sqrt(gain * kept)}
+        weight = 1 / (nu + 1e-4 * mean(nu, "o") + 1e-12)
+        kept = (mean(power, "o") + 1e-12) / mean((power + 1e-12) * weight, "o")
+        return gain * jnp.sqrt(weight * kept), nu
 
     def direction(self, g: Array, old: Values, new: Values, ctx: Context) -> Array:
         return new["step"]
@@ -65,13 +89,13 @@ class Muon(MatrixRule):
 def muon(
     learning_rate: Scheduled | None,
     *,
-    beta: Beta = 0.95,
+    beta: Beta = 0.9,
     nesterov: bool = True,
     ns_steps: Size = 4,
     consistent_rms: NonNegative = 0.2,
     neuron_beta: Beta | None = 0.95,
     adam_b1: Beta = 0.9,
-    adam_b2: Beta = 0.999,
+    adam_b2: Beta = 0.95,
     eps: NonNegative = 1e-8,
     weight_decay: Scheduled | None = 1e-4,
     mask: Any = None,
@@ -88,13 +112,20 @@ def muon(
         consistent_rms: The RMS of a matrix's step, before the rate.
         neuron_beta: Decay of each neuron's mean squared step, which levels them. None keeps the
             step orthogonal.
-        adam_b1: `adamw`'s `b1`, as are `adam_b2` and `eps`.
-        routing: Overrides which leaves are hidden matrices. It maps a regular expression for
-            paths to "adamw", "matrix", or a letter for each axis: "s" for a stack, "i" for an
-            input, "o" for an output. `describe` shows the result.
+        adam_b1: `adamw`'s `b1`, as are `adam_b2` and `eps`. A matrix's step also fades once its
+            momentum is below `eps`.
+        routing: Which leaves are hidden matrices; `trace_routing` finds out. It maps a regular
+            expression for paths to "adamw", "matrix", or a letter for each axis: "s" for a stack,
+            "i" for an input, "o" for an output. "io:1,1,1" splits the outputs in three.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> params = {"hidden": {"kernel": jnp.ones((8, 8))}, "head": {"kernel": jnp.ones((8, 3))}}
+        >>> [(row.path, row.rule) for row in adamfn.describe(adamfn.muon(3e-3), params).rows]
+        [('head/kernel', 'Adam'), ('hidden/kernel', 'Muon(io)')]
     """
     if not ns_steps:
         raise ValueError("ns_steps must be at least 1, got 0.")
-    adam = adam_b1, adam_b2, eps, checked_routing(routing), "io"
+    adam = adam_b1, adam_b2, eps, checked_routing(routing), Layout("io")
     rule = Muon(*adam, beta, nesterov, ns_steps, consistent_rms, neuron_beta)
     return build([rule], learning_rate, weight_decay=weight_decay, mask=mask, **options)

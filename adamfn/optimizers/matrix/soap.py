@@ -3,27 +3,26 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from adamfn.optimizers.matrix.layout import Layout
 from adamfn.optimizers.matrix.polar import adjoint
-from adamfn.optimizers.matrix.routing import (
-    checked_routing,
-    from_matrices,
-    stacked_shape,
-    to_matrices,
-)
+from adamfn.optimizers.matrix.routing import checked_routing
 from adamfn.optimizers.matrix.rule import MatrixRule
+from adamfn.optimizers.matrix.sharing import Stack, for_each_matrix
 from adamfn.rules.arithmetic import abs_sq, ema, floored, squarable
-from adamfn.rules.rule import Context, Scalar, Values
+from adamfn.rules.rule import Context, Rule, Scalar, Values
 from adamfn.rules.slot import Slot
 from adamfn.transform.arguments import Beta, Count, NonNegative, Scheduled, Size
 from adamfn.transform.optimizer import Optimizer, build
 from adamfn.transform.options import BaseOptions, factory
 from adamfn.trees.leaves import Shape
+from adamfn.trees.paths import LeafInfo
 
+MOMENTS = "mu", "nu"
 SIDES = {"left": 1, "right": 2}
 
 
@@ -35,6 +34,7 @@ class SOAP(MatrixRule):
     max_side: int
 
     hidden_only = False
+    is_heavy = True
 
     def slots(self) -> Sequence[Slot]:
         slots = list(self.adam.slots())
@@ -44,28 +44,64 @@ class SOAP(MatrixRule):
             slots += [Slot(side, shape=shape), Slot(f"{side}_basis", initial=identity, shape=shape)]
         return slots
 
+    def assign(self, leaves: Sequence[LeafInfo]) -> Sequence[Rule]:
+        rules = super().assign(leaves)
+        for leaf, rule in zip(leaves, rules, strict=True):
+            if isinstance(rule, SOAP) and len(set(rule.layout.parts)) > 1:
+                raise ValueError(
+                    f"At {leaf.path}: SOAP keeps the factors of a leaf's parts in one array, so "
+                    f"the parts must be equal, unlike those of {str(rule.layout)!r}."
+                )
+        return rules
+
+    def stacked(self, x: Array) -> Array:
+        """All of a leaf's matrices, in one array of shape (stack, rows, columns)."""
+        parts = self.layout.matrices(x)
+        return jnp.stack(parts, 1).reshape(-1, *parts[0].shape[1:])
+
+    def unstacked(self, x: Array, shape: Shape) -> Array:
+        parts = x.reshape(-1, len(self.layout.parts), *x.shape[1:])
+        return self.layout.leaf(jnp.unstack(parts, axis=1), shape)
+
+    def side(self, axis: int, shape: Shape) -> tuple[int, int]:
+        """How many matrices a leaf holds, and their size along `axis` of `stacked`."""
+        letter, parts = self.layout.order[axis], len(self.layout.parts)
+        size = self.layout.size(shape, letter) // (parts if letter == "o" else 1)
+        return self.layout.size(shape, "s") * parts, size
+
     def square(self, axis: int, shape: Shape) -> Shape | None:
-        stacked = stacked_shape(shape, self.layout)
-        return (stacked[0], *[stacked[axis]] * 2) if stacked[axis] <= self.max_side else None
+        count, size = self.side(axis, shape)
+        return (count, size, size) if size <= self.max_side else None
 
     def identity(self, axis: int, weight: Array) -> Array:
-        stacked = stacked_shape(weight.shape, self.layout)
-        return jnp.tile(jnp.eye(stacked[axis], dtype=weight.dtype), (stacked[0], 1, 1))
+        count, size = self.side(axis, weight.shape)
+        return jnp.tile(jnp.eye(size, dtype=weight.dtype), (count, 1, 1))
+
+    @property
+    def period(self) -> int | Array:
+        return self.frequency
+
+    @classmethod
+    def refreshed(cls, leaves: Sequence[tuple[Self, Values]]) -> Sequence[Values]:
+        stacks = [{**old, **{k: rule.stacked(old[k]) for k in MOMENTS}} for rule, old in leaves]
+        news = for_each_matrix(_refreshed, stacks, is_heavy=True)
+        return [
+            {**old, **new, **{k: rule.unstacked(new[k], old[k].shape) for k in MOMENTS}}
+            for (rule, old), new in zip(leaves, news, strict=True)
+        ]
 
     def advance(self, g: Array, old: Values, ctx: Context) -> Values:
-        shape, g = g.shape, to_matrices(g, self.layout)
-        moments = {name: to_matrices(old[name], self.layout) for name in ("mu", "nu")}
-        bases = {side: old[f"{side}_basis"] for side in SIDES if side in old}
-        # The bases start as identities, so at first they are refreshed at every step.
-        due = (ctx.t > 1) & ((ctx.t <= self.frequency) | ((ctx.t - 1) % self.frequency == 0))
-        bases, moments = lax.cond(due, _refreshed, lambda *x: x[:2], bases, moments, dict(old))
-
+        shape, g, bases = g.shape, self.stacked(g), _bases(old)
         rotated = squarable(_rotated(g, bases))
-        moments = dict(self.adam.advance(rotated, moments, ctx))
+        moments = self.adam.advance(rotated, {k: self.stacked(old[k]) for k in MOMENTS}, ctx)
         step = self.adam.direction(rotated, {}, moments, ctx)
-        moments["step"] = _rotated(step, {side: adjoint(q) for side, q in bases.items()})
+        step = _rotated(step, {side: adjoint(q) for side, q in bases.items()})
+        if bases:
+            # The first gradient came before any basis. It would fill the moments' small
+            # directions with the power of its large ones, and stall them.
+            moments = {k: jnp.where(ctx.t > 1, x, 0) for k, x in moments.items()}
 
-        new = {name: from_matrices(x, shape, self.layout) for name, x in moments.items()}
+        new = {k: self.unstacked(x, shape) for k, x in {**moments, "step": step}.items()}
         # As means over the other side, the products cannot overflow.
         g = g / math.sqrt(max(g.shape[1:]))
         for side, basis in bases.items():
@@ -82,18 +118,24 @@ def _rotated(x: Array, bases: Values) -> Array:
     return x @ bases["right"] if "right" in bases else x
 
 
-def _refreshed(bases: Values, moments: Values, factors: Values) -> tuple[Values, Values]:
+def _bases(slots: Values) -> Values:
+    return {side: slots[f"{side}_basis"] for side in SIDES if side in slots}
+
+
+def _refreshed(slots: Stack) -> Stack:
     """One power iteration on each factor, and the moments carried over to the new bases."""
-    fresh = {}
-    for side, basis in bases.items():
-        peak = lax.stop_gradient(jnp.max(jnp.abs(factors[side]), axis=(1, 2), keepdims=True))
+    new, turns = {}, {}
+    for side, basis in _bases(slots).items():
+        peak = lax.stop_gradient(jnp.max(jnp.abs(slots[side]), axis=(1, 2), keepdims=True))
         # The ridge leaves a basis as it is where a factor has no rank.
-        fresh[side], _ = jnp.linalg.qr(factors[side] / floored(peak) @ basis + 1e-6 * basis)
-    turns = {side: adjoint(bases[side]) @ fresh[side] for side in bases}
+        q, _ = jnp.linalg.qr(slots[side] / floored(peak) @ basis + 1e-6 * basis)
+        # QR stores by columns. XLA would have every step copy all bases into that order.
+        q = lax.optimization_barrier(q.ravel()).reshape(q.shape)
+        new[f"{side}_basis"], turns[side] = q, adjoint(basis) @ q
     # The variance of a sum of uncorrelated terms: each is weighted by its squared share.
     shares = {side: abs_sq(turn) for side, turn in turns.items()}
-    mu, nu = _rotated(moments["mu"], turns), _rotated(moments["nu"], shares)
-    return fresh, {"mu": squarable(mu), "nu": nu}
+    mu, nu = _rotated(slots["mu"], turns), _rotated(slots["nu"], shares)
+    return new | {"mu": squarable(mu), "nu": nu}
 
 
 @factory
@@ -118,8 +160,14 @@ def soap(
         precondition_frequency: Steps between refreshes of the bases.
         max_precond_dim: A longer side is not rotated. A side of n costs 8 n**2 bytes.
         routing: As for `muon`, but here embeddings and heads are matrices by default.
+
+    Example:
+        >>> import adamfn, jax.numpy as jnp
+        >>> state = adamfn.soap(3e-3).init({"kernel": jnp.ones((8, 3))})
+        >>> state.left["kernel"].shape, state.right["kernel"].shape
+        ((1, 8, 8), (1, 3, 3))
     """
     beta = b2 if shampoo_beta is None else shampoo_beta
     routes = checked_routing(routing)
-    rule = SOAP(b1, b2, eps, routes, "io", beta, precondition_frequency, max_precond_dim)
+    rule = SOAP(b1, b2, eps, routes, Layout("io"), beta, precondition_frequency, max_precond_dim)
     return build([rule], learning_rate, weight_decay=weight_decay, mask=mask, **options)

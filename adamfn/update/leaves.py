@@ -1,0 +1,90 @@
+"""All leaves' updates: the work that matrices share, and then each leaf in turn."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from adamfn import cpu
+from adamfn.rules.stacked import one_by_one
+from adamfn.storage.moments import Values
+from adamfn.trees.placement import devices_in, mesh_of
+from adamfn.trees.slices import turns_for
+from adamfn.update import joint
+from adamfn.update.compiled import jit_for_pipelines
+from adamfn.update.leaf import Leaf, Outcome, Task, update_leaf
+from adamfn.update.slicing import Slicing, slicing_of
+
+# Under a jit of its own, leaves of one shape are traced once.
+_compiled_leaf = jit_for_pipelines(update_leaf, 3, 4)
+
+
+def update_leaves(tasks: Sequence[Task], apply: bool) -> list[Outcome]:
+    """With `apply` each output is the new weight, and otherwise the update."""
+    tasks = joint.refreshed(tasks)
+    large = [i for i, task in enumerate(tasks) if _is_heavy(task) or _slicing(task)]
+    others = [i for i in range(len(tasks)) if i not in large]
+    outcomes = _one_by_one([tasks[i] for i in large], apply)
+    outcomes += _at_once([tasks[i] for i in others], apply)
+    by_number = dict(zip(large + others, outcomes, strict=True))
+    return [by_number[i] for i in range(len(tasks))]
+
+
+def _at_once(tasks: Sequence[Task], apply: bool) -> list[Outcome]:
+    outcomes, turn = [], None
+    for pipeline, step, leaf, dtype in joint.together(tasks):
+        step = step if turn is None else step._replace(turn=turn)
+        outcomes.append(_compiled_leaf(pipeline)(pipeline, step, leaf, dtype, apply))
+        turn = cpu.after(step.turn, outcomes[-1].state.get("residual"))
+    return outcomes
+
+
+def _one_by_one(tasks: Sequence[Task], apply: bool) -> list[Outcome]:
+    def job(task: Task, start: tuple[Array, Outcome]) -> tuple[Array, Outcome]:
+        grad, old = start
+        task = task._replace(leaf=Leaf(grad, old.output, old.state))
+        slicing = _slicing(task)
+        return grad, _in_turns(task, slicing, apply) if slicing else _at_once([task], apply)[0]
+
+    def start(task: Task) -> tuple[Array, Outcome]:
+        grad, param, state = task.leaf
+        tallies = jax.eval_shape(lambda: _at_once([task], apply)[0].tallies)
+        return grad, Outcome(param, state, jax.tree.map(jnp.zeros_like, tallies))
+
+    jobs = [functools.partial(job, task) for task in tasks]
+    return [outcome for _, outcome in one_by_one(jobs, list(map(start, tasks)))]
+
+
+def _is_heavy(task: Task) -> bool:
+    rule = joint.stacked_rule(task)
+    return rule is not None and rule.is_heavy
+
+
+def _slicing(task: Task) -> Slicing | None:
+    """How to cut a large stack of matrices, whose temporaries would grow with its layers."""
+    rule, grad = joint.stacked_rule(task), task.leaf.grad
+    # On a mesh the stack may be sharded, and each turn would then gather all of it.
+    if not rule or rule.stack_axis is None or devices_in(mesh_of(task.leaf)) > 1:
+        return None
+    # Turns cost a copy of each slice, which is worth it only where memory is short.
+    if task.pipeline.moments == "full" and not rule.is_heavy:
+        return None
+    turns = turns_for(grad.shape[rule.stack_axis], grad.size)
+    return slicing_of(task.pipeline, task.leaf, rule.stack_axis, turns) if turns > 1 else None
+
+
+def _in_turns(task: Task, slicing: Slicing, apply: bool) -> Outcome:
+    pipeline, step, leaf, dtype = task
+
+    def take_turn(carry: tuple[Leaf, Array], _: None) -> tuple[tuple[Leaf, Array], Values]:
+        done, turn = carry
+        now = done._replace(param=done.param if apply else leaf.param)
+        own, part = slicing.read(pipeline, leaf, now, turn)
+        (new,) = _at_once([Task(own, step, part, dtype)], apply)
+        return (slicing.write(done, new.output, new.state, turn), turn + 1), new.tallies
+
+    start = Leaf(None, leaf.param if apply else jnp.zeros_like(leaf.param), leaf.state)
+    (done, _), tallies = lax.scan(take_turn, (start, jnp.int32(0)), length=slicing.turns)
+    return Outcome(done.param, done.state, jax.tree.map(jnp.sum, tallies))
