@@ -36,7 +36,12 @@ def assert_follows(result, batches):
 def assert_same_run(a, b):
     assert a.stopped == b.stopped
     for name in vars(a).keys() - {"stopped"}:
-        chex.assert_trees_all_equal(getattr(a, name), getattr(b, name))
+        chex.assert_trees_all_equal(*jax.tree.map(_readable, (getattr(a, name), getattr(b, name))))
+
+
+def _readable(x):
+    is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(x) if is_key else x
 
 
 class Loader:
