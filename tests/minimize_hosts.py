@@ -75,10 +75,11 @@ def main(port, folder, index):
         callback_every=2,
     )
     assert closed_over.steps == 2
-    try:
-        train(tuple(mine))
-    except ValueError as error:
-        runs["own data"] = str(error)
+    for name in ("data", "validation"):
+        try:
+            train(**{name: tuple(mine)})
+        except ValueError as error:
+            runs[f"own {name}"] = str(error)
     Path(folder, f"{index}.json").write_text(json.dumps(runs))
 
 

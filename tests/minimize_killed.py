@@ -22,7 +22,7 @@ def train(**options):
 def main(folder):
     def kill(event, arguments):
         # Orbax writes a checkpoint under another name, and renames it at last.
-        if event == "os.rename" and Path(arguments[1]) == Path(folder, "12"):
+        if event == "os.rename" and Path(arguments[1]) == Path(folder, "minimize_12"):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(kill)

@@ -1,5 +1,6 @@
 """A run that is killed and started again."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from minimize_cases import (
+    Loader,
     W,
     X,
     Y,
@@ -87,7 +89,7 @@ def test_a_process_killed_in_the_middle_of_a_save(tmp_path):
     assert child.returncode == -signal.SIGKILL
     seen = []
     resumed = minimize_killed.train(checkpoint=tmp_path, callback=lambda x: seen.append(x.steps))
-    assert seen == [5, 10, 12] and [x.name for x in tmp_path.iterdir()] == ["12"]
+    assert seen == [5, 10, 12] and [x.name for x in tmp_path.iterdir()] == ["minimize_12"]
     assert_same_run(resumed, minimize_killed.train())
 
 
@@ -157,10 +159,46 @@ def test_a_checkpoint_that_another_program_wrote_is_refused(tmp_path):
         minimize(opt=adamfn.sgd(0.1), checkpoint=tmp_path, **CALL)
 
 
-def test_more_steps_extend_a_run_in_a_relative_folder(tmp_path, monkeypatch):
+def test_more_steps_extend_a_run_and_leave_the_folder_s_other_contents(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    minimize(opt=optax.sgd(0.05), checkpoint="runs/a", **CALL)
-    result = minimize(
-        opt=optax.sgd(0.05), checkpoint="runs/a", **CALL | {"steps": 5, "params": W + 1}
-    )
-    assert_follows(result, [(X, Y)] * 5)
+    call = CALL | {"opt": optax.sgd(0.05), "checkpoint": "runs/a"}
+    minimize(**call)
+    (tmp_path / "runs/a/1").mkdir()
+    assert_follows(minimize(**call | {"steps": 5, "params": W + 1}), [(X, Y)] * 5)
+    assert {x.name for x in (tmp_path / "runs/a").iterdir()} == {"1", "minimize_5"}
+
+
+def test_a_run_that_is_past_its_end_is_refused(tmp_path):
+    call = {"loss": squared_error, "opt": optax.sgd(0.05), "data": Loader()}
+    result = minimize(params=W, steps=7, **call)
+    for length in ({"steps": 6}, {"epochs": 1}):
+        with pytest.raises(ValueError, match="it has taken 7 steps"):
+            minimize(params=result, checkpoint=tmp_path, **call, **length)
+
+
+def test_a_damaged_checkpoint_is_named_and_kept(folders, tmp_path):
+    folder = shutil.copytree(folders["adamfn"], tmp_path / "copy")
+    (folder / "minimize_3/about/metadata").write_text("")
+    before = contents(folder)
+    with pytest.raises(ValueError, match="copy cannot be read"):
+        minimize(opt=OPTIMIZERS["adamfn"], checkpoint=folder, **CALL)
+    assert contents(folder) == before
+
+
+def test_ctrl_c_waits_for_a_save(tmp_path, monkeypatch, request):
+    saved, save = [], ocp.CheckpointManager.save
+
+    def interrupted(manager, step, **options):
+        signal.raise_signal(signal.SIGINT)
+        saved.append(save(manager, step, **options))
+
+    # A shell starts a background job with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    monkeypatch.setattr(ocp.CheckpointManager, "save", interrupted)
+    try:
+        with pytest.warns(adamfn.StoppedEarly, match="Interrupted"):
+            result = minimize(opt=optax.sgd(0.05), checkpoint=tmp_path, **CALL | {"steps": 999})
+    except KeyboardInterrupt:
+        pytest.fail("Ctrl-C broke the save off.")
+    assert saved == [True] and (tmp_path / f"minimize_{result.steps}").exists()

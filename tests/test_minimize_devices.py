@@ -50,6 +50,7 @@ def test_two_processes_agree_on_every_chunk_and_every_reason_to_stop(tmp_path):
     first, second = (json.loads((tmp_path / f"{i}.json").read_text()) for i in "01")
     assert first == second
     assert "make_array_from_process_local_data" in first.pop("own data")
+    assert "different validation data" in first.pop("own validation")
     assert {name: (run["stopped"], len(run["losses"])) for name, run in first.items()} == {
         "uneven clocks": ("finished", 60),
         "uneven data": ("exhausted", 7),

@@ -112,6 +112,19 @@ def test_nnx_modules_in_a_tree_share_weights_and_validation_changes_none():
     assert (new["a"].weight[...], new["a"].calls[...], new["offset"]) == (-6, 3, -3)
 
 
+def test_ways_to_lose_an_nnx_model_s_statistics_are_refused():
+    nnx = import_nnx()
+    model = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+
+    def loss(model, x):
+        return model(x).sum()
+
+    with pytest.raises(TypeError, match="would never advance"):
+        minimize(jax.jit(loss), model, adamfn.sgd(0.1), X, steps=1)
+    with pytest.raises(ValueError, match="the NNX model itself"):
+        minimize(loss, nnx.state(model), adamfn.sgd(0.1), X, steps=1)
+
+
 def with_linen():
     class Net(nn.Module):
         @nn.compact

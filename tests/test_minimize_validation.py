@@ -94,8 +94,8 @@ def test_a_callback_sees_the_run_so_far_and_can_stop_it():
 
     def callback(result):
         seen.append(result)
-        # What a call of `file.write` returns is no request to stop.
-        return result.params > 8 if result.steps > 3 else 17
+        # What a call of `file.write` returns is no request to stop, and neither is a loss of 1.
+        return {3: 1, 6: jnp.ones(())}.get(result.steps, result.params > 8)
 
     opt, options = adamfn.sgd(1.0, metrics=True), {"validation": float, "validate_every": 2}
     result = minimize(rising, 0.0, opt, steps=99, callback=callback, callback_every=3, **options)

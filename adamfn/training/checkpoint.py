@@ -19,6 +19,8 @@ from adamfn.trees.paths import by_name
 # Saves are at least this far apart, and take at most this share of the time.
 _LEAST_SECONDS = 5.0
 _SHARE = 0.05
+# Orbax deletes the older steps in a folder, so ours have a name that nothing else there has.
+_PREFIX = "minimize"
 
 
 class Checkpoints:
@@ -33,15 +35,20 @@ class Checkpoints:
             raise ImportError('checkpoint needs Orbax: pip install "adamfn[checkpoint]"') from error
 
         self.ocp, self.run, self.task, self.source = ocp, run, task, source
+        if not isinstance(folder, str | os.PathLike) or not folder:
+            raise TypeError(f"checkpoint must be the path of a folder, got {folder!r}.")
         self.folder = os.fspath(folder)
         if "://" not in self.folder:
             self.folder = os.path.abspath(os.path.expanduser(self.folder))
-        self.manager = ocp.CheckpointManager(
-            self.folder,
-            options=ocp.CheckpointManagerOptions(
-                max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
-            ),
+        if os.path.isfile(self.folder):
+            raise ValueError(f"checkpoint must be a folder, but {self.folder} is a file.")
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1,
+            step_prefix=_PREFIX,
+            enable_async_checkpointing=False,
+            cleanup_tmp_directories=True,
         )
+        self.manager = ocp.CheckpointManager(self.folder, options=options)
         model, state, _ = run.point.carry
         arrays = by_name({"model": model, "optimizer state": state})
         self.arrays = {path: str(aval(x)) for path, x in arrays.items()}
@@ -70,24 +77,18 @@ class Checkpoints:
         self.saved_step, now = run.point.step, time.monotonic()
         self.next_time = now + max(_LEAST_SECONDS, (now - began) / _SHARE)
 
-    def resume(self, key: jax.Array, end: int | None) -> None:
-        """Move the run to the latest checkpoint, if any. It is to end at step `end`."""
+    def resume(self, key: jax.Array) -> None:
+        """Move the run to the latest checkpoint, if any."""
         step, run, task = self.manager.latest_step(), self.run, self.task
         if step is None:
+            self._require_no_others()
             return
-        if not (self.manager.directory / str(step) / "about").exists():
-            raise ValueError(f"{self.folder} holds a checkpoint that minimize did not write.")
         about = self._restore(step, "about", self.ocp.args.JsonRestore())
         self._require_same(about)
         if step < run.point.step:
             raise ValueError(
                 f"{self.folder} holds step {step}, and the result to continue is at step "
                 f"{run.point.step}. Pass another folder."
-            )
-        if end is not None and step > end:
-            raise ValueError(
-                f"With checkpoint, steps and epochs count the whole run. They ask for {end} steps, "
-                f"but it has taken {step}."
             )
 
         def rows(count: int, tree: Any, dtype: Any = None) -> Any:
@@ -110,7 +111,22 @@ class Checkpoints:
         self.saved_step = step
 
     def _restore(self, step: int, name: str, args: Any) -> Any:
-        return self.manager.restore(step, args=self.ocp.args.Composite(**{name: args}))[name]
+        try:
+            return self.manager.restore(step, args=self.ocp.args.Composite(**{name: args}))[name]
+        # Orbax's errors have many types, and seldom name the folder.
+        except Exception as error:
+            raise ValueError(
+                f"The checkpoint in {self.folder} cannot be read, for the reason above. If it is "
+                "damaged, delete it to start again."
+            ) from error
+
+    def _require_no_others(self) -> None:
+        """Other programs name a checkpoint by its step alone."""
+        if names := [x.name for x in self.manager.directory.iterdir() if x.name.isdigit()]:
+            raise ValueError(
+                f"{self.folder} holds {names[0]}, which looks like a checkpoint that minimize did "
+                "not write. Pass another folder."
+            )
 
     def _require_same(self, about: dict[str, Any]) -> None:
         there, here = about["arrays"] | about["settings"], self.arrays | self.settings

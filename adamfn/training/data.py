@@ -1,7 +1,9 @@
 """Data as people have it, turned into trees of arrays."""
 
 import collections
+import inspect
 import itertools
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -34,7 +36,7 @@ def is_stream(data: Any, batch_size: int | None) -> bool:
     if isinstance(data, list) and not _is_numbers(data):
         batches = (isinstance(x, tuple | list | Mapping) or _is_frame(x) for x in data)
         return batch_size is None and all(batches)
-    if isinstance(data, Mapping) or hasattr(data, "__array__"):
+    if isinstance(data, Mapping | str) or hasattr(data, "__array__"):
         return False
     is_iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
     return is_iterable and jax.tree_util.all_leaves([data])
@@ -70,6 +72,7 @@ def checked(data: Any, name: str) -> Any:
     def check(path: str, x: Any) -> Any:
         if isinstance(x, jax.Array):
             return x
+        x = np.asarray(x)
         if not (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool) or x.dtype.kind == "m":
             raise TypeError(
                 f"{name} must hold numbers, but {path} has dtype {x.dtype}. Convert it or drop it."
@@ -87,6 +90,10 @@ def checked(data: Any, name: str) -> Any:
 
 def examples(data: Any, name: str) -> Any:
     """`data` as device arrays, checked to hold equally many examples."""
+    if isinstance(data, str | os.PathLike | int | float) or inspect.isroutine(data):
+        raise TypeError(
+            f"{name} must be arrays, a DataFrame or an iterable of batches, got {data!r}."
+        )
     data = checked(arrays(data), name)
     lengths = {path: len(x) if x.ndim else "no axis" for path, x in by_name(data).items()}
     if len(set(lengths.values())) > 1 or "no axis" in lengths.values():

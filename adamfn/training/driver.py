@@ -1,13 +1,11 @@
 """Feeding chunks to a run, and between them validating, reporting and saving, until it ends."""
 
+import contextlib
 import dataclasses
 import math
 import time
 from collections.abc import Callable
 from typing import Any
-
-import jax
-import numpy as np
 
 from adamfn.training.batches import Chunk
 from adamfn.training.checkpoint import Checkpoints
@@ -54,7 +52,8 @@ class Driver:
 
     def train(self, bar: Any) -> Result[Any]:
         try:
-            with self.team.noting_interrupts():
+            # Processes that share a run must all stop at one step.
+            with self.team.noting_interrupts() if self.team.shared else contextlib.nullcontext():
                 return self._ended(self._train(bar))
         except KeyboardInterrupt:
             return self._ended(self._interrupted())
@@ -116,12 +115,18 @@ class Driver:
             answer = self.callback(run.result("running", run.shown()))
             self.reported_step = run.point.step
             # Only True counts: a call that logs may return anything, such as a count of bytes.
-            is_true = isinstance(answer, bool | np.bool_ | jax.Array) and answer == np.True_
-            if self.team.any(bool(is_true)):
+            is_bool = isinstance(answer, bool) or str(getattr(answer, "dtype", None)) == "bool"
+            if self.team.any(is_bool and bool(answer)):
                 stopped = stopped or "callback"
         if self.checkpoints and self.team.any(self.checkpoints.is_due()):
-            self.checkpoints.save()
+            self._save()
         return stopped or (self._interrupted() if self.team.any(self.team.interrupted) else None)
+
+    def _save(self) -> None:
+        if self.checkpoints:
+            # Orbax's threads would go on writing after Ctrl-C, and break the next save.
+            with self.team.noting_interrupts():
+                self.checkpoints.save()
 
     def _validate(self, score: Scorer, model: Model) -> None:
         metrics = score(model)
@@ -157,8 +162,7 @@ class Driver:
 
     def _ended(self, stopped: Reason) -> Result[Any]:
         """Save the last step. Unless the run broke off, validate and report it too."""
-        if self.checkpoints:
-            self.checkpoints.save()
+        self._save()
         run, step = self.run, self.run.point.step
         shown = run.shown(closing_window=stopped != "tolerance")
         if stopped in ("nonfinite", "interrupted"):

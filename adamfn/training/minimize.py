@@ -18,9 +18,11 @@ from adamfn.training.driver import Driver
 from adamfn.training.lookups import Lookups
 from adamfn.training.loop import Loop
 from adamfn.training.model import Model, split
+from adamfn.training.modules import require_no_jit
 from adamfn.training.objective import Objective
 from adamfn.training.result import Result, StoppedEarly
 from adamfn.training.routes import routed
+from adamfn.training.run import Point
 from adamfn.training.start import run_from, starting_result
 from adamfn.training.stream import Stream
 from adamfn.training.task import Inputs, Task
@@ -124,7 +126,7 @@ def minimize(
         x is not None and not every
         for x, every in [(validation, validate_every), (callback, callback_every)]
     )
-    first_step, first_epoch = (0, 0) if checkpoint else (start.steps, start.position[0])
+    first_step, first_epoch = (start.steps, start.position[0]) if checkpoint is None else (0, 0)
     end_epoch = None if epochs is None else first_epoch + epochs
     source = _source(data, batch_size, end_epoch, start, by_epoch)
     if epochs and source.steps_an_epoch:
@@ -132,6 +134,7 @@ def minimize(
     end = None if steps is None else first_step + steps
 
     model, rest = split(start.training_params, start.model_state)
+    require_no_jit(loss, model.variables)
     objective = Objective(loss, rest, has_aux, with_key)
     key = jax.random.wrap_key_data(jnp.asarray(start.key), impl="threefry2x32")
     team = Team((model.weights, source.data), _closed_over(objective, model, source, key))
@@ -139,7 +142,9 @@ def minimize(
     has_state = bool(jax.tree.leaves((model.state, model.variables)))
     steps_differ = with_key or source.varies or has_state
 
-    opt = routed(opt, objective, model, source, key)
+    # Shapes will do, and cannot keep the first weights in memory.
+    shapes = model._replace(weights=jax.eval_shape(lambda x: x, model.weights))
+    opt = routed(opt, objective, shapes, source, key)
     run = run_from(
         start,
         opt,
@@ -167,10 +172,11 @@ def minimize(
         callback_every=callback_every,
     )
     with contextlib.ExitStack() as stack:
-        if checkpoint:
+        if checkpoint is not None:
             driver.checkpoints = Checkpoints(checkpoint, run, task, source)
             stack.callback(driver.checkpoints.close)
-            driver.checkpoints.resume(key, end)
+            driver.checkpoints.resume(key)
+            _require_not_past(run.point, end, end_epoch)
         done = run.point.step - first_step
         bar = tqdm(total=steps, initial=done, unit="step", disable=None if progress else True)
         result = driver.train(stack.enter_context(bar))
@@ -189,6 +195,15 @@ def _require(name: str, value: Any, **dependents: Any) -> None:
             raise ValueError(f"{dependent} needs {name}.")
 
 
+def _require_not_past(point: Point, end: int | None, end_epoch: int | None) -> None:
+    is_past_step = end is not None and point.step > end
+    if is_past_step or (end_epoch is not None and point.position > (end_epoch, 0)):
+        raise ValueError(
+            "With checkpoint, steps and epochs count the whole run, and it has taken "
+            f"{point.step} steps already. Ask for more, or start again in another folder."
+        )
+
+
 def _source(
     data: Any, batch_size: int | None, end_epoch: int | None, start: Result[Any], by_epoch: bool
 ) -> Source:
@@ -196,7 +211,10 @@ def _source(
         return Source(None)
     if is_stream(data, batch_size):
         if batch_size:
-            raise ValueError("data already yields batches, so leave batch_size out.")
+            raise ValueError(
+                "data is an iterable, whose items count as batches, so leave batch_size out. To "
+                "have it cut into batches, pass its examples as arrays."
+            )
         return Stream(data, start.steps, start.position, end_epoch, by_epoch)
     data = examples(data, "data")
     if batch_size is None or batch_size >= size_of(data):

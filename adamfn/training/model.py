@@ -60,6 +60,11 @@ def split(params: Any, model_state: Any) -> tuple[Model, Rest]:
             'variables["params"] as params, and the other collections as model_state.'
         )
     params, variables, found = modules.split(params)
+    if modules.holds_statistics(params):
+        raise ValueError(
+            "params holds an nnx.BatchStat, which would be trained as if it were a weight. Pass "
+            "the NNX model itself as params, without splitting it."
+        )
     leaves, structure = flatten(params)
     # In a callable model, such as an Equinox module, a Python float is a setting: a dropout rate.
     parts = jax.tree.leaves(params, is_leaf=callable)

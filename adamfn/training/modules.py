@@ -3,6 +3,8 @@
 import sys
 from typing import Any, NamedTuple
 
+import jax
+
 from adamfn.trees.leaves import flatten
 
 
@@ -46,6 +48,23 @@ def split(params: Any) -> tuple[Any, Any, Modules | None]:
     graph, weights, variables = nnx.split(modules, nnx.Param, ...)
     nodes = [weights.get(i, nnx.State({})) if i in modules else x for i, x in enumerate(nodes)]
     return outer.unflatten(nodes), variables, Modules(outer, tuple(modules), graph)
+
+
+def holds_statistics(weights: Any) -> bool:
+    """Whether BatchNorm's statistics are among the weights, as after a plain `nnx.split`."""
+
+    def is_statistic(x: Any) -> bool:
+        return bool(_nnx()) and isinstance(x, _nnx().BatchStat)
+
+    return any(map(is_statistic, flatten(weights, is_statistic)[0]))
+
+
+def require_no_jit(loss: Any, variables: Any) -> None:
+    if jax.tree.leaves(variables) and isinstance(loss, type(jax.jit(abs))):
+        raise TypeError(
+            "jax.jit gives the loss a copy of the NNX model, so its statistics and random streams "
+            "would never advance. Pass the loss without it: minimize compiles it anyway."
+        )
 
 
 def set_to_evaluate(params: Any) -> None:

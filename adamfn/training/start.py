@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adamfn.training.data import checked
 from adamfn.training.model import Model, Rest, split, strong
 from adamfn.training.result import Result
 from adamfn.training.run import Point, Run
@@ -20,6 +21,7 @@ def starting_result(
 ) -> Result[Any]:
     """`params` if it is a result that these options can continue. Else a result with no steps."""
     if not isinstance(params, Result):
+        checked(model_state, "model_state")
         return Result(
             params=params,
             state=None,

@@ -27,7 +27,7 @@ class Team:
     Attributes:
         everywhere: The layout that gives each device of the mesh a whole array. None with no mesh.
         shared: Whether other processes take part.
-        interrupted: Whether Ctrl-C has reached this process of a shared run.
+        interrupted: Whether Ctrl-C has reached this process while it was `noting_interrupts`.
     """
 
     def __init__(self, arrays: Any, closed_over: Any) -> None:
@@ -36,14 +36,13 @@ class Team:
         self.everywhere = None if mesh is None else NamedSharding(mesh, PartitionSpec())
         self.shared = self.everywhere is not None and not self.everywhere.is_fully_addressable
         self.interrupted = False
-        if self.shared:
-            self._require_equal([x for x in jax.tree.leaves(arrays) if not is_spread(x)])
+        self.require_equal(arrays, "weights or data")
 
-    def _require_equal(self, arrays: list[Any]) -> None:
-        checksums = [zlib.crc32(np.asarray(x).tobytes()) for x in arrays]
-        if np.ptp(self.gather(sum(checksums))):
+    def require_equal(self, tree: Any, name: str) -> None:
+        own = (np.asarray(x) for x in jax.tree.leaves(tree) if not is_spread(x))
+        if self.shared and np.ptp(self.gather(sum(zlib.crc32(x.tobytes()) for x in own))):
             raise ValueError(
-                "The processes hold different weights or data in arrays of their own, which JAX "
+                f"The processes hold different {name} in arrays of their own, which JAX "
                 "would take to be equal. Make one global array of their parts, with "
                 "jax.make_array_from_process_local_data."
             )
@@ -85,8 +84,9 @@ class Team:
 
     @contextlib.contextmanager
     def noting_interrupts(self) -> Iterator[None]:
-        """In a shared run, Ctrl-C only sets `interrupted`, so that all can stop at one step."""
-        if not self.shared or threading.current_thread() is not threading.main_thread():
+        """Ctrl-C only sets `interrupted`, so that the run can stop where it is safe to."""
+        is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if not is_default or threading.current_thread() is not threading.main_thread():
             yield
             return
 

@@ -31,9 +31,11 @@ def scorer(validation: Any, objective: Objective, key: Array, team: Team) -> Sco
 
     def score(model: Model) -> Metrics:
         found = measure(model)
-        found = found if isinstance(found, Mapping) else {"loss": found}
-        metrics = by_name(data.arrays(dict(found)))
-        if not metrics or np.ndim(metrics.get("loss", 0)):
+        named = dict(found) if isinstance(found, Mapping) else {"loss": found}
+        metrics = by_name(data.arrays(named))
+        is_one_number = "loss" in metrics and not metrics["loss"].ndim
+        has_text = any(x.dtype.kind in "OSU" for x in metrics.values())
+        if not metrics or has_text or ("loss" in named and not is_one_number):
             raise TypeError(f"validation must return a number or a dict of them, got {found}.")
         return {name: team.gather(team.fetch(x)).mean(0) for name, x in metrics.items()}
 
@@ -58,6 +60,7 @@ def _by_loss(validation: Any, objective: Objective, key: Array, team: Team) -> C
         batches = (data.checked(data.arrays(x), "validation") for x in validation)
         # All processes stop when the first runs out.
         while not team.any((batch := next(batches, None)) is None):
+            team.require_equal(batch, "validation data")
             loss = trace(model, batch, key)
             total += data.size_of(batch) * float(_compiled(loss.code)(loss, model, batch, key))
             examples += data.size_of(batch)
