@@ -9,8 +9,6 @@ import optax
 import pandas as pd
 import pytest
 import reference
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from minimize_cases import Loader, W, X, Y, assert_same_run, noisy_error, parabola, squared_error
 
 import adamfn
@@ -28,15 +26,17 @@ def test_without_data():
     assert "finished after 500 steps" in repr(result)
 
 
-@settings(max_examples=12)
-@given(st.integers(1, 29), st.sampled_from(["arrays", "loader"]))
-def test_a_continued_run_is_the_uninterrupted_one(pause, kind):
+@pytest.mark.parametrize("kind", ["arrays", "loader"])
+def test_a_continued_run_is_the_uninterrupted_one(kind):
     data = {"data": (X, Y), "batch_size": 5} if kind == "arrays" else {"data": Loader()}
     options = {"has_aux": True, "with_key": True, "trajectory": True, "key": 3, **data}
     options |= {"opt": adamfn.adam(0.05, moments="8bit"), "validation": (X, Y), "validate_every": 4}
-    first = pickle.loads(pickle.dumps(minimize(noisy_error, W, steps=pause, **options)))
+    result = W
+    # It pauses inside an epoch, at a validation, at an epoch's end, and at both.
+    for steps in (1, 3, 1, 15, 10):
+        result = pickle.loads(pickle.dumps(minimize(noisy_error, result, steps=steps, **options)))
     whole = minimize(noisy_error, W, steps=30, **options)
-    assert_same_run(minimize(noisy_error, first, steps=30 - pause, **options), whole)
+    assert_same_run(result, whole)
     assert len(set(whole.aux["noise"])) == 30
 
 

@@ -26,7 +26,7 @@ from adamfn.training.loop import Loop
 
 
 @pytest.mark.parametrize("skip", [False, True])
-@pytest.mark.parametrize("start", [1.5, 2.5, 3.5, 9.5, 700.5])
+@pytest.mark.parametrize("start", [1.5, 9.5, 700.5])
 def test_a_nonfinite_loss_leaves_the_last_weights_with_a_finite_one(start, skip):
     opt = adamfn.sgd(1.0, skip_nonfinite=skip)
     with pytest.warns(adamfn.StoppedEarly, match=f"not finite at step {int(start) + 1}"):

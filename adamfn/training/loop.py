@@ -139,6 +139,7 @@ def _run(
     # Once this call is kept there is no way back, so first try the loss at its new weights.
     next_fails: Any = False
     if looks_ahead:
+        # The next step is of one of three kinds: none, a full batch, or a short one.
         kind = jnp.where(first + i == last_step, 0, 1 if short is None else 1 + short[i])
         next_fails = lax.switch(kind, [lambda: False, *(partial(fails, x) for x in steps if x)])
     has_nan = jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(carry.model.weights)]).any()

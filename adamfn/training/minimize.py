@@ -122,10 +122,9 @@ def minimize(
 
     start = starting_result(params, model_state, key, trajectory, has_aux)
     callback_every = callback_every or validate_every
-    by_epoch = any(
-        x is not None and not every
-        for x, every in [(validation, validate_every), (callback, callback_every)]
-    )
+    validates_by_epoch = validation is not None and validate_every is None
+    by_epoch = validates_by_epoch or (callback is not None and callback_every is None)
+    # With a checkpoint, the same script must end at the same step however far it had come.
     first_step, first_epoch = (start.steps, start.position[0]) if checkpoint is None else (0, 0)
     end_epoch = None if epochs is None else first_epoch + epochs
     source = _source(data, batch_size, end_epoch, start, by_epoch)

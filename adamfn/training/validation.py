@@ -14,7 +14,7 @@ from adamfn.training.history import History
 from adamfn.training.model import Model
 from adamfn.training.objective import Objective
 from adamfn.training.team import Team
-from adamfn.training.traced import Traced, tracer
+from adamfn.training.traced import tracer
 from adamfn.trees.paths import by_name
 
 Metrics = dict[str, np.ndarray]
@@ -74,7 +74,7 @@ def _by_loss(validation: Any, objective: Objective, key: Array, team: Team) -> C
 # One jit for each program, so that the oldest can be dropped.
 @lru_cache(maxsize=16)
 def _compiled(program: Any) -> Callable[..., Any]:
-    return jax.jit(partial(Traced.__call__))
+    return jax.jit(lambda traced, *args: traced(*args))
 
 
 class Scores:
