@@ -29,6 +29,7 @@ from adamfn.optimizers.sgd import sgd, trace
 from adamfn.optimizers.sign import sign_sgd, signum
 from adamfn.optimizers.sm3 import sm3
 from adamfn.optimizers.yogi import yogi
+from adamfn.training.layerwise import layerwise
 from adamfn.training.lookups import value_and_sparse_grad
 from adamfn.training.minimize import minimize
 from adamfn.training.result import Result, StoppedEarly
@@ -67,6 +68,7 @@ __all__ = [
     "global_norm",
     "lamb",
     "lars",
+    "layerwise",
     "learning_rate",
     "lion",
     "metrics",

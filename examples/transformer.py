@@ -42,16 +42,30 @@ def _dense(layer: Any, x: Array) -> Array:
     return x @ layer["kernel"] + layer["bias"]
 
 
+def first(params: Any, tokens: Array) -> Array:
+    inputs = tokens[:, :-1]
+    return params["embedding"][inputs].astype(jnp.float32) + params["position"][: inputs.shape[1]]
+
+
+def layer(block: Any, x: Array, heads: int = 4) -> Array:
+    shape, x = x.shape, x.reshape(-1, x.shape[-1])
+    qkv = _dense(block["qkv"], _norm(block["norm1"], x)).reshape(*shape[:2], 3, heads, -1)
+    mixed = jax.nn.dot_product_attention(*jnp.moveaxis(qkv, 2, 0), is_causal=True)
+    x += _dense(block["out"], mixed.reshape(x.shape))
+    x += _dense(block["down"], jax.nn.gelu(_dense(block["up"], _norm(block["norm2"], x))))
+    return x.reshape(shape)
+
+
+def last(params: Any, x: Array, tokens: Array) -> Array:
+    x = _norm(params["norm"], x.reshape(-1, x.shape[-1]))
+    logits = x @ params.get("head", params["embedding"].T)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:].ravel()).mean()
+
+
 def loss(params: Any, tokens: Array, heads: int = 4) -> Array:
     """Mean cross-entropy of each next token. Arithmetic is float32, whatever the weights are."""
-    params = jax.tree.map(lambda p: p.astype(jnp.float32), params)
-    batch, length = tokens.shape[0], tokens.shape[1] - 1
-    x = params["embedding"][tokens[:, :-1]] + params["position"][:length]
-    x = x.reshape(batch * length, -1)
+    params = optax.tree.cast(params, jnp.float32)
+    x = first(params, tokens)
     for block in params["blocks"]:
-        qkv = _dense(block["qkv"], _norm(block["norm1"], x)).reshape(batch, length, 3, heads, -1)
-        mixed = jax.nn.dot_product_attention(*jnp.moveaxis(qkv, 2, 0), is_causal=True)
-        x += _dense(block["out"], mixed.reshape(x.shape))
-        x += _dense(block["down"], jax.nn.gelu(_dense(block["up"], _norm(block["norm2"], x))))
-    logits = _norm(params["norm"], x) @ params.get("head", params["embedding"].T)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:].ravel()).mean()
+        x = layer(block, x, heads)
+    return last(params, x, tokens)

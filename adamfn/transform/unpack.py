@@ -1,7 +1,8 @@
 """`update` and `step` on users' trees: take them apart into leaves, and put them together again."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,21 @@ from adamfn.trees.placement import on_device
 from adamfn.trees.rows import Rows
 from adamfn.update import validate
 from adamfn.update.leaf import Leaf
-from adamfn.update.step import Inputs, Setup, take_step
+from adamfn.update.step import Inputs, Results, Setup, take_step
+
+
+class Unpacked(NamedTuple):
+    """A step that is ready to be taken.
+
+    Attributes:
+        places: Where each leaf of `inputs` is among the gradient's leaves, None included.
+        pack: Turns the step's results into the caller's two trees.
+    """
+
+    setup: Setup
+    inputs: Inputs
+    places: list[int]
+    pack: Callable[[Results], tuple[Any, State]]
 
 
 def run(
@@ -29,6 +44,19 @@ def run(
     flush: bool = False,
 ) -> tuple[Any, State]:
     """The updates, or with `apply` the new parameters, and the new state."""
+    setup, inputs, _, pack = unpacked(plan, grads, state, params, apply, weight, flush)
+    return pack(take_step(setup, inputs))
+
+
+def unpacked(
+    plan: Plan,
+    grads: Any,
+    state: State,
+    params: Any,
+    apply: bool,
+    weight: Any = None,
+    flush: bool = False,
+) -> Unpacked:
     if not plan.owns(state):
         raise ValueError(
             f"Expected a state with the fields {plan.fields}, got "
@@ -68,17 +96,21 @@ def run(
         else:
             outputs[i] = param if apply else _no_update(leaf)
 
+    def pack(new: Results) -> tuple[Any, State]:
+        for i, output, arrays in zip(trained, new.outputs, new.states, strict=True):
+            outputs[i] = output
+            for name, array in arrays.items():
+                columns[name][i] = array
+        trees = {name: forms[name].unflatten(column) for name, column in columns.items()}
+        return structure.unflatten(outputs), state._replace(**new.scalars, **trees)
+
     options = plan.clip_norm, plan.accumulate, weight, plan.ema
-    new = take_step(
+    return Unpacked(
         Setup(tuple(dtypes), tuple(taken), apply, flush, plan.shard_state),
         Inputs(pipelines, *options, scalars, list(trained.values())),
+        list(trained),
+        pack,
     )
-    for i, output, arrays in zip(trained, new.outputs, new.states, strict=True):
-        outputs[i] = output
-        for name, array in arrays.items():
-            columns[name][i] = array
-    trees = {name: forms[name].unflatten(column) for name, column in columns.items()}
-    return structure.unflatten(outputs), state._replace(**new.scalars, **trees)
 
 
 def _assigned(

@@ -42,6 +42,21 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
     return jax.tree.flatten(tree, is_leaf)
 
 
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
+def are_weights(params: Any) -> list[bool]:
+    """For each leaf, whether it is one to differentiate."""
+    # In a callable model, such as an Equinox module, a Python float is a setting: a dropout rate.
+    parts = jax.tree.leaves(params, is_leaf=callable)
+    return [
+        (kind := aval(x)) is not None and kind.trainable and (is_array(x) or not callable(part))
+        for part in parts
+        for x in jax.tree.leaves(part)
+    ]
+
+
 def hashable(x: Any) -> Any:
     """`x` if it has a hash, an array's values, and otherwise its identity."""
     if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):

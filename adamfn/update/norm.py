@@ -1,5 +1,6 @@
 """The gradient's global norm, for clipping and for finding inf and NaN."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +61,13 @@ def norm_of(grads: Sequence[Any]) -> Norm:
     plain, shrunk = cpu.sums_of_squares(both_sums, arrays, shrink, limit**2)
     overflows = plain > limit**2
     return Norm(jnp.where(overflows, shrunk, plain), jnp.where(overflows, shrink, 1).astype(widest))
+
+
+def joined(norms: Sequence[Norm]) -> Norm:
+    """The norm of a gradient whose parts have these norms. Each may be a vector of several."""
+    shrink = functools.reduce(jnp.minimum, (x.shrink.min() for x in norms))
+    whole = norm_of([jnp.sqrt(x.squared) * (shrink / x.shrink) for x in norms])
+    return whole._replace(shrink=whole.shrink * shrink)
 
 
 def _wide(g: Array) -> Array:

@@ -48,6 +48,7 @@ class Inputs(NamedTuple):
     Attributes:
         weight: That of this call's gradients in their window.
         scalars: The state's counters, its rules' shared scalars, and its options' figures.
+        norm: The whole gradient's, if `leaves` has only a part of it.
     """
 
     pipelines: Sequence[Pipeline]
@@ -57,6 +58,7 @@ class Inputs(NamedTuple):
     ema: Scalar | None
     scalars: Arrays
     leaves: list[Leaf]
+    norm: Norm | None = None
 
 
 class Results(NamedTuple):
@@ -94,9 +96,9 @@ def _step(setup: Setup, inputs: Inputs) -> Results:
         for (grad, param, state), dtype in zip(inputs.leaves, setup.dtypes, strict=True)
     ]
 
-    go = norm = None
+    go, norm = None, inputs.norm
     if "total_notfinite" in scalars:
-        norm = norm_of([leaf.grad for leaf in leaves])
+        norm = norm or norm_of([leaf.grad for leaf in leaves])
         go, skipped = norm.finite, scalars["total_notfinite"]
         scalars["total_notfinite"] = jnp.where(go, skipped, optax.safe_increment(skipped))
 
