@@ -57,6 +57,13 @@ def compiled(
     return lowered.compile({"xla_gpu_autotune_level": 0, **options})
 
 
+def peak(program: Any) -> int:
+    """The bytes that a compiled program needs on each card."""
+    memory = program.memory_analysis()
+    new = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + new
+
+
 def instructions(train: Callable[..., Any], arguments: Any) -> float:
     """Machine instructions for each element of a lone weight, in the kernels that span it.
 

@@ -49,10 +49,7 @@ def sides(recipe: Recipe) -> list[Side]:
 def analysed(side: Side, shapes: Shapes, cards: int = 1, split: bool = False) -> tuple[Work, int]:
     """The program's work, and its peak memory in bytes."""
     program = card.compiled(side.train, side.arguments(shapes), cards, split)
-    memory = program.memory_analysis()
-    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return Program(program.as_text()).work(), peak
+    return Program(program.as_text()).work(), card.peak(program)
 
 
 def instructions(side: Side) -> float:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import transformer
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+from safetensors import safe_open
 from tokenizers import Tokenizer
 
 MODEL = "distilbert/distilgpt2"
@@ -20,10 +20,12 @@ loss = jax.jit(functools.partial(transformer.loss, heads=12))
 
 def pretrained() -> Any:
     """The checkpoint in bfloat16, so that every run starts from the same weights."""
-    arrays = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    path = hf_hub_download(MODEL, "model.safetensors")
 
     def array(name: str) -> np.ndarray:
-        return arrays[f"transformer.{name}"].astype(jnp.bfloat16)
+        # Opened for each array, so that the float32 file is never in memory whole.
+        with safe_open(path, "numpy") as file:
+            return file.get_tensor(f"transformer.{name}").astype(jnp.bfloat16)
 
     def layer(name: str) -> dict[str, np.ndarray]:
         weight = "scale" if "ln_" in name else "kernel"

@@ -16,11 +16,11 @@ def init(key: Array, vocabulary: int, context: int, width: int = 96, layers: int
     def matrix(rows: int, columns: int) -> Array:
         return 0.02 * jax.random.normal(next(keys), (rows, columns))
 
-    def norm() -> dict[str, Array]:
+    def gains() -> dict[str, Array]:
         return {"scale": jnp.ones(width), "bias": jnp.zeros(width)}
 
     def block() -> dict[str, Any]:
-        return {"norm1": norm(), "norm2": norm()} | {
+        return {"norm1": gains(), "norm2": gains()} | {
             name: {"kernel": matrix(i * width, o * width), "bias": jnp.zeros(o * width)}
             for name, (i, o) in DENSE.items()
         }
@@ -29,12 +29,12 @@ def init(key: Array, vocabulary: int, context: int, width: int = 96, layers: int
         "embedding": matrix(vocabulary, width),
         "position": matrix(context, width),
         "blocks": [block() for _ in range(layers)],
-        "norm": norm(),
+        "norm": gains(),
         "head": matrix(width, vocabulary),
     }
 
 
-def _norm(layer: Any, x: Array) -> Array:
+def norm(layer: Any, x: Array) -> Array:
     return jax.nn.standardize(x, epsilon=1e-5) * layer["scale"] + layer["bias"]
 
 
@@ -49,15 +49,15 @@ def first(params: Any, tokens: Array) -> Array:
 
 def layer(block: Any, x: Array, heads: int = 4) -> Array:
     shape, x = x.shape, x.reshape(-1, x.shape[-1])
-    qkv = _dense(block["qkv"], _norm(block["norm1"], x)).reshape(*shape[:2], 3, heads, -1)
+    qkv = _dense(block["qkv"], norm(block["norm1"], x)).reshape(*shape[:2], 3, heads, -1)
     mixed = jax.nn.dot_product_attention(*jnp.moveaxis(qkv, 2, 0), is_causal=True)
     x += _dense(block["out"], mixed.reshape(x.shape))
-    x += _dense(block["down"], jax.nn.gelu(_dense(block["up"], _norm(block["norm2"], x))))
+    x += _dense(block["down"], jax.nn.gelu(_dense(block["up"], norm(block["norm2"], x))))
     return x.reshape(shape)
 
 
 def last(params: Any, x: Array, tokens: Array) -> Array:
-    x = _norm(params["norm"], x.reshape(-1, x.shape[-1]))
+    x = norm(params["norm"], x.reshape(-1, x.shape[-1]))
     logits = x @ params.get("head", params["embedding"].T)
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:].ravel()).mean()
 

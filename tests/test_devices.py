@@ -180,11 +180,14 @@ def test_rows_into_a_sharded_table(kind):
 
 
 @pytest.mark.parametrize("step", [adamfn.step, jax.jit(adamfn.step, static_argnums=0)])
-def test_state_in_host_memory_stays_there(step):
+def test_state_is_born_in_host_memory_and_stays_there(step):
     opt, params = adamfn.adamw(lambda count: 0.1 / (1 + count)), model(0)
-    state = jax.device_put(opt.init(params), jax.memory.Space.Host)
-    if state.count.sharding.memory_kind == "device":
+    on_host = jax.device_put(params, jax.memory.Space.Host)
+    if jax.tree.leaves(on_host)[0].sharding.memory_kind == "device":
         pytest.skip("this JAX's CPU back end keeps nothing in host memory")
+    state = opt.init(on_host)
+    assert {x.sharding.memory_kind for x in jax.tree.leaves(state.mu)} == {"pinned_host"}
+    state = state._replace(count=jax.device_put(state.count, jax.memory.Space.Host))
     for _ in range(2):
         params, state = step(opt, model(1), state, params)
     assert {x.sharding.memory_kind for x in jax.tree.leaves(state)} == {"pinned_host"}

@@ -77,11 +77,13 @@ def run_example(name, *arguments):
         return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
-@pytest.mark.parametrize("framework", ["nnx", "linen", "equinox"])
-def test_framework_examples(framework):
-    if framework == "nnx":
+@pytest.mark.parametrize(
+    "name", ["with_nnx", "with_linen", "with_equinox", "layerwise_nnx", "layerwise_equinox"]
+)
+def test_framework_examples(name):
+    if "nnx" in name:
         pytest.importorskip("flax.nnx", exc_type=ImportError, reason="NNX needs an older JAX")
-    assert run_example(f"with_{framework}")["accuracy"] > 0.95
+    assert run_example(name)["accuracy"] > 0.95
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,8 @@ def step_in_backward_pass(
 
     def rest_gradients(done: Pass) -> tuple[Arrays, Norm]:
         """With the norm of all gradients. A tied embedding has one from both ends."""
-        grads = jax.tree.map(jnp.add, from_last, *through_first(done.dx))
+        # Without the barrier XLA may store a half-precision sum in float32.
+        grads = lax.optimization_barrier(jax.tree.map(jnp.add, from_last, *through_first(done.dx)))
         return grads, joined([done.norms, norm_of(grads)])
 
     scalars = whole.inputs.scalars

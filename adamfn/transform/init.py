@@ -16,7 +16,7 @@ from adamfn.transform.plan import Plan
 from adamfn.transform.state import State, make_state
 from adamfn.trees.leaves import Aval, aval, flatten
 from adamfn.trees.paths import leaf_names
-from adamfn.trees.placement import mesh_of, placed_like
+from adamfn.trees.placement import in_memory_of, mesh_of, on_device, placed_like
 from adamfn.update.compiled import jit_for_pipelines
 
 
@@ -34,12 +34,14 @@ def init(plan: Plan, params: Any) -> State:
         weight = jnp.zeros(*kind) if isinstance(param, jax.ShapeDtypeStruct) else param
         try:
             if layout := tuple(plan.layout(pipeline, kind).items()):
-                stored[i] = _compiled(pipeline)(pipeline, weight, layout, plan.shard_state)
+                # For weights in host memory, the device holds one leaf's state at a time.
+                arrays = _compiled(pipeline)(pipeline, on_device(weight), layout, plan.shard_state)
+                stored[i] = in_memory_of(arrays, weight)
         except ValueError as error:
             raise ValueError(f"At {leaf_names(structure)[i]}: {error}.") from None
         widest = max(widest, real_dtype(kind.dtype), key=lambda dtype: dtype.itemsize)
         if (mesh := mesh_of(weight)) and not mesh.manual_axes:
-            anchor = weight
+            anchor = on_device(weight)
 
     scalars = {name: jnp.zeros((), jnp.int32) for name in plan.counters}
     scalars |= {name: jnp.array(x, widest) for name, x in plan.shared.items()}

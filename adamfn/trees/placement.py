@@ -86,6 +86,11 @@ def on_device(x: Any) -> Any:
     return _moved(x, jax.memory.Space.Device)
 
 
+def in_memory_of(tree: Any, x: Any) -> Any:
+    """The arrays of `tree` in the kind of memory that holds `x`: the device's or the host's."""
+    return jax.tree.map(lambda y: _moved(y, jax.typeof(x).memory_space), tree)
+
+
 def _moved(x: Any, space: Any) -> Any:
     return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
@@ -106,4 +111,4 @@ def keeping_places(
         # On an automatic mesh XLA would shard the weights like the state, so pin them whole.
         outputs = lax.with_sharding_constraint(outputs, NamedSharding(mesh, PartitionSpec()))
         new = jax.tree.map(lambda x: lax.with_sharding_constraint(x, _split(x, axis, mesh)), new)
-    return outputs, jax.tree.map(lambda x, old: _moved(x, jax.typeof(old).memory_space), new, state)
+    return outputs, jax.tree.map(in_memory_of, new, state)

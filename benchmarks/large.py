@@ -1,0 +1,95 @@
+"""Compile whole training steps of a 6.7B Llama for an H100, and draw their peak memory.
+
+No GPU is needed, only the `h100` extra. Milliseconds are a roofline estimate.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import card
+import jax
+import llama
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+from hlo import Program
+
+import adamfn
+
+CARDS = [24, 32, 48, 80]
+SMALL: Any = {"moments": "8bit", "rounding": "stochastic"}
+CLIPPED = SMALL | {"clip_norm": 1.0}
+
+
+class Way(NamedTuple):
+    opt: Any
+    by_layer: bool = False
+    dtype: str = "bfloat16"
+
+    def train(self, params: Any, state: Any, tokens: jax.Array) -> Any:
+        if self.by_layer:
+            pieces = llama.first, llama.layer, llama.last
+            return adamfn.layerwise(self.opt, *pieces)(params, state, tokens)
+        loss, grads = jax.value_and_grad(llama.loss)(params, tokens)
+        return *adamfn.step(self.opt, grads, state, params), loss
+
+
+WAYS = {
+    "optax AdamW, float32": Way(
+        optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4)), dtype="float32"
+    ),
+    "8-bit AdamW, accumulate": Way(adamfn.adamw(1e-4, accumulate=4, **CLIPPED)),
+    "8-bit AdamW": Way(adamfn.adamw(1e-4, **CLIPPED)),
+    "8-bit AdamW, layerwise": Way(adamfn.adamw(1e-4, **CLIPPED), True),
+    "4-bit AdamW, layerwise": Way(adamfn.adamw(1e-4, **CLIPPED | {"moments": "4bit"}), True),
+    "8-bit Muon, layerwise": Way(adamfn.muon(1e-4, routing=llama.ROUTING, **CLIPPED), True),
+}
+UNCLIPPED = {
+    "8-bit AdamW, no clipping": Way(adamfn.adamw(1e-4, **SMALL)),
+    "the same, layerwise": Way(adamfn.adamw(1e-4, **SMALL), True),
+}
+
+
+def gigabytes(tree: Any) -> float:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) / 1e9
+
+
+def analysed(way: Way, tokens: int = 1024) -> tuple[list[float], float]:
+    """The GB of the weights, the state and all else, and the estimated seconds."""
+    params = llama.shapes(way.dtype)
+    state, batch = jax.eval_shape(way.opt.init, params), jax.ShapeDtypeStruct((1, tokens + 1), "i4")
+    program = card.compiled(way.train, (params, state, batch))
+    held = [gigabytes(params), gigabytes(state)]
+    return [*held, card.peak(program) / 1e9 - sum(held)], Program(program.as_text()).work().seconds
+
+
+def draw(parts: dict[str, list[float]], path: Path) -> None:
+    figure, ax = plt.subplots(figsize=(8, 3.4), layout="constrained")
+    ends = np.cumsum(list(parts.values()), axis=1)
+    for i, label in enumerate(["weights", "optimizer state", "gradients and activations"]):
+        sizes = [x[i] for x in parts.values()]
+        bars = ax.barh(list(parts), sizes, 0.7, ends[:, i] - sizes, label=label, zorder=2)
+    ax.bar_label(bars, [f"{x:.0f} GB" for x in ends[:, -1]], padding=4, backgroundcolor="white")
+    ax.set_xticks([x * 2**30 / 1e9 for x in CARDS], map(str, CARDS))
+    ax.grid(axis="x", linestyle="--")
+    ax.invert_yaxis()
+    ax.set(xlim=(0, 122), xlabel="a card's memory, GB")
+    ax.set_title("Peak memory of a training step: 6.7B Llama, compiled for an H100", fontsize=11)
+    ax.legend(loc="lower right", framealpha=1)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--figure", type=Path, default="large.png")
+    figure, parts = parser.parse_args().figure, {}
+    for name, way in (WAYS | UNCLIPPED).items():
+        parts[name], seconds = analysed(way)
+        terms = " + ".join(f"{x:.1f}" for x in parts[name])
+        print(f"{name:28}{terms} = {sum(parts[name]):.1f} GB, {seconds * 1e3:.0f} ms", flush=True)
+    draw({name: parts[name] for name in WAYS}, figure)
+
+
+if __name__ == "__main__":
+    main()
