@@ -146,15 +146,15 @@ def test_compensated_weights_keep_small_updates():
     ours, theirs = (run(opt, [way(opt)] * 3, start)[1].residual for way in (by_layer, by_step))
     for x, y in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
         # Either way the gradient is rounded to bfloat16, but not always at the same place.
-        assert 0 < np.linalg.norm(y) and np.linalg.norm(f64(x) - y) < 0.02 * np.linalg.norm(y)
+        assert np.linalg.norm(y) > 0 and np.linalg.norm(f64(x) - y) < 0.02 * np.linalg.norm(y)
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_stochastic_formats_take_the_exact_step_on_average(name):
     options = {"routing": ROUTING} if name == "muon" else {}
     start = model(jnp.bfloat16, width=128)
-    exact = make(name, 1e-4, **options)
-    small = make(name, 1e-4, moments="8bit", rounding="stochastic", **options)
+    exact = make(name, 1e-3, **options)
+    small = make(name, 1e-3, moments="8bit", rounding="stochastic", **options)
     wanted = run(exact, [by_step(exact)] * 3, optax.tree.cast(start, jnp.float32))[0]
     found = run(small, [by_layer(small)] * 3, start)[0]
     before, wanted, found = (f64(x["layers"]["kernel"]) for x in (start, wanted, found))

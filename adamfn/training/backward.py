@@ -4,6 +4,7 @@ The forward pass keeps each layer's input. The backward pass runs a layer again,
 and rewrites its slice of the stacked weights and state. The other leaves are updated last.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from adamfn import cpu
 from adamfn.rules.arithmetic import saturate
 from adamfn.trees.leaves import flatten
 from adamfn.update.leaf import Leaf
@@ -39,6 +41,11 @@ class Part(NamedTuple):
     @property
     def weights(self) -> Arrays:
         return [leaf.param for leaf in self.inputs.leaves]
+
+    @property
+    def before(self) -> Results:
+        """The weights and the state, in the form that a step returns."""
+        return Results(self.weights, self.inputs.scalars, [x.state for x in self.inputs.leaves])
 
     def where(self, flags: Sequence[bool]) -> "Part":
         def kept(xs: Sequence[Any]) -> tuple[Any, ...]:
@@ -78,9 +85,10 @@ class Part(NamedTuple):
             for i, leaf in enumerate(leaves)
         ]
 
-    def step(self, grads: Arrays, norm: Norm | None) -> Results:
-        leaves = [x._replace(grad=g) for x, g in zip(self.inputs.leaves, grads, strict=True)]
-        return take_step(self.setup, self.inputs._replace(leaves=leaves, norm=norm))
+    def step(self, grads: Arrays, norm: Norm | None, before: Results) -> Results:
+        leaves = list(map(Leaf, grads, before.outputs, before.states))
+        inputs = self.inputs._replace(scalars=before.scalars, leaves=leaves, norm=norm)
+        return take_step(self.setup, inputs)
 
 
 class Tape(NamedTuple):
@@ -137,7 +145,7 @@ def step_in_backward_pass(
     else:
         done = _backward(network, tape, stack, None, updates=True)
         grads, norm = rest_gradients(done)
-    new = rest.step(grads, norm)
+    new = rest.step(grads, norm, rest.before)
     if done.update_norms is not None:
         size = saturate(norm_of([done.update_norms, new.scalars["update_norm"]]).value)
         is_taken = new.scalars["count"] > scalars["count"]
@@ -178,9 +186,10 @@ def _backward(network: Network, tape: Tape, stack: Part, norm: Norm | None, upda
         if updates:
             # Between these barriers a leaf's update is one kernel. Without them XLA would compute
             # it once for each array that it writes, from copies of the slices.
-            grads, dx, leaves, index = lax.optimization_barrier((grads, dx, leaves, index))
-            new = stack.layer(leaves, index).step([g[None] for g in grads], norm)
-            new = lax.optimization_barrier(new)
+            grads, dx, index = lax.optimization_barrier((grads, dx, index))
+            own = stack.layer(leaves, index)
+            step = functools.partial(own.step, [g[None] for g in grads], norm)
+            new = lax.optimization_barrier(cpu.alone(step, own.before))
             leaves, size = stack.with_layer(leaves, index, new), new.scalars.get("update_norm")
         return (leaves, dx, index - 1), (norm_of(grads), size)
 
