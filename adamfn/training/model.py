@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from adamfn.training import modules
-from adamfn.trees.leaves import aval, flatten
+from adamfn.trees.leaves import are_weights, aval, flatten, is_array
 from adamfn.trees.paths import by_name, map_named
 
 
@@ -66,17 +65,10 @@ def split(params: Any, model_state: Any) -> tuple[Model, Rest]:
             "the NNX model itself as params, without splitting it."
         )
     leaves, structure = flatten(params)
-    # In a callable model, such as an Equinox module, a Python float is a setting: a dropout rate.
-    parts = jax.tree.leaves(params, is_leaf=callable)
-    in_model = [callable(part) for part in parts for _ in jax.tree.leaves(part)]
     columns: list[list[Any]] = [[None] * len(leaves) for _ in range(3)]
     weights, arrays, settings = columns
-    for i, leaf in enumerate(leaves):
-        kind, is_array = aval(leaf), isinstance(leaf, jax.Array | np.ndarray | np.generic)
-        if kind and kind.trainable and (is_array or not in_model[i]):
-            weights[i] = leaf
-        else:
-            (arrays if is_array else settings)[i] = leaf
+    for i, (leaf, is_weight) in enumerate(zip(leaves, are_weights(params), strict=True)):
+        (weights if is_weight else arrays if is_array(leaf) else settings)[i] = leaf
     if all(x is None for x in weights):
         raise ValueError("params holds no floating-point leaf to train. Write 0.0 rather than 0.")
     model = Model(structure.unflatten(weights), model_state, variables)
