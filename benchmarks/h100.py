@@ -102,7 +102,9 @@ def main(argv: list[str] | None = None) -> None:
         for name in chosen:
             print(row(name, shapes, *layout), flush=True)
     print("\ninstructions a parameter")
-    for name in (x for x in names if x.startswith(("16bit", "8bit", "bfloat16", "float16"))):
+    for name in (
+        x for x in names if x.startswith(("16bit", "8bit", "4bit", "bfloat16", "float16"))
+    ):
         if "clip" not in name:
             print(f"{name:30}   {cell(map(instructions, sides(ALL[name])), '6.1f')}", flush=True)
     if jax.default_backend() == "gpu":

@@ -91,6 +91,9 @@ RECIPES = {
     "bfloat16-8bit-stochastic-clip": Recipe(
         adamw(moments="8bit", rounding="stochastic", clip_norm=1.0), CLIPPED, dtype=jnp.bfloat16
     ),
+    "bfloat16-4bit-stochastic": Recipe(
+        adamw(moments="4bit", rounding="stochastic"), PLAIN, dtype=jnp.bfloat16
+    ),
 }
 # These name the leaves of a transformer, or do more than their peer.
 FINE_TUNING = {

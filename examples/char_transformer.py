@@ -21,6 +21,12 @@ RUNS = {
         {"moments": "8bit", "rounding": "stochastic"},
         jnp.bfloat16,
     ),
+    "4-bit moments": (adamfn.adamw, {"moments": "4bit"}, jnp.float32),
+    "bfloat16, 4-bit, stochastic": (
+        adamfn.adamw,
+        {"moments": "4bit", "rounding": "stochastic"},
+        jnp.bfloat16,
+    ),
 }
 
 
@@ -48,7 +54,7 @@ def main(argv: list[str] | None = None) -> dict[str, list[float]]:
         size = sum(x.size for x in jax.tree.leaves(params))
         gap = np.mean(losses[name]) / np.mean(losses[args.runs[0]]) - 1
         print(
-            f"{name:28}{nbytes / size:3.0f} bytes a parameter, validation loss "
+            f"{name:28}{nbytes / size:4.1f} bytes a parameter, validation loss "
             f"{np.mean(losses[name]):.4f} ({gap:+.2%}), by seed {np.round(losses[name], 4)}",
             flush=True,
         )

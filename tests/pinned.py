@@ -42,19 +42,25 @@ LATER = {
 CASES |= LATER
 MIGRATED += LATER
 NOISY = [case for case in CASES if case.endswith("bit")] + ["options"]
+# These need a matrix of 96 by 96, and have a test of their own.
+SQUARE = {"adam 4bit": make("adam", moments="4bit")}
 
 
 def problem(case):
     """The first weights, and three gradients. Rows of 36 are wide enough for a scale."""
+    if case in SQUARE:
+        return jnp.zeros((96, 96)), normal(1, 3, 96, 96) * jnp.exp(2 * normal(2, 96, 96))
     repeats = 12 if case.startswith("wide") else 1
     return jax.tree.map(lambda x: jnp.tile(x, repeats), (START, GRADS))
 
 
 if __name__ == "__main__":
     saved = serialization.msgpack_restore(FILE.read_bytes()) if FILE.exists() else {}
-    for case in CASES.keys() - saved.keys():
+    for case, opt in (CASES | SQUARE).items():
+        if case in saved:
+            continue
         start, grads = problem(case)
-        params, state, _ = scan(CASES[case], start, grads)
-        following = scan(CASES[case], params, grads, state)[0]
+        params, state, _ = scan(opt, start, grads)
+        following = scan(opt, params, grads, state)[0]
         saved[case] = serialization.to_state_dict({"run": (params, state), "next": following})
     FILE.write_bytes(serialization.msgpack_serialize(saved))

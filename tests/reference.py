@@ -349,6 +349,17 @@ def decoded(field, words):
     return dict(zip(names, (mu, size(w % 1024, 2)), strict=True))
 
 
+def decoded_4bit(*arrays):
+    """Both moments, from the bytes and the rows' and columns' bounds, by docs/formats.md."""
+    byte, row, column = (np.asarray(x).astype(np.int64) for x in arrays)
+    limit = np.minimum(*(decoded("x_signed_16bit", x // 2**16)["x"] for x in (row, column)))
+    top = np.minimum(row // 256 % 256 - column % 256, column // 256 % 256 - row % 256).clip(2)
+    c, k = byte // 16 % 8, byte % 16
+    nu = 2.0 ** (top - np.maximum(k, 2 * k - 8 + top % 2) - 127)
+    size = np.array([0, 1, 2, 3, 5, 7, 9, 11])[c] / 11
+    return (-1.0) ** (byte // 128) * size * limit * np.sqrt(nu), nu
+
+
 def soap_as_published(p, grads, learning_rate, b1=0.95, b2=0.95, frequency=10):
     """The first gradient gives exact eigenbases and no step. A refresh sorts the variances."""
     m, v, factors = 0.0, np.zeros_like(p), [0.0, 0.0]

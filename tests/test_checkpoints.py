@@ -198,6 +198,16 @@ def test_words_saved_in_format_1_mean_what_the_docs_say(name, moments):
     chex.assert_trees_all_close(slots(full._asdict()), slots(state), rtol=1e-7)
 
 
+def test_a_saved_4_bit_state_means_what_the_docs_say_and_steps():
+    opt, (params, saved, following) = pinned.SQUARE["adam 4bit"], saved_run("adam 4bit")
+    full = adamfn.from_optax(make("adam"), saved, params)
+    state = serialization.from_state_dict(opt.init(params), saved)
+    np.testing.assert_allclose([full.mu, full.nu], reference.decoded_4bit(*state[1:4]), rtol=1e-6)
+    new = scan(opt, params, pinned.problem("adam 4bit")[1], state)[0]
+    # Noise is no part of the format, so the release's result is another draw.
+    assert np.corrcoef(np.ravel(new - params), np.ravel(following - params))[0, 1] > 0.9
+
+
 @both_libraries
 @pytest.mark.parametrize("case", pinned.MIGRATED)
 def test_format_1_is_never_misread_as_format_2(case, reload, tmp_path):

@@ -29,7 +29,7 @@ def test_bad_rate(name, rate):
         ({"clip_norm": 0}, ValueError, "clip_norm must be"),
         ({"accumulate": 2.5}, ValueError, "accumulate must be a whole number"),
         ({"skip_nonfinite": "no"}, TypeError, "True or False"),
-        ({"moments": "4bit"}, ValueError, "'full', '16bit', '8bit', got '4bit'"),
+        ({"moments": "2bit"}, ValueError, "'full', '16bit', '8bit', '4bit', got '2bit'"),
         ({"rounding": "up"}, ValueError, "'compensated', 'stochastic'"),
         ({"mu_dtype": int}, ValueError, "mu_dtype must be a floating dtype"),
         ({"mu_dtype": "bfloat16", "moments": "8bit"}, ValueError, "only one of the two"),

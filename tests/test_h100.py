@@ -58,6 +58,18 @@ def test_an_elementwise_rule_takes_one_pass_and_one_read_to_clip(name, dtype, op
 
 
 @pytest.mark.parametrize(
+    ("options", "drafts", "step"),
+    [({}, 1, adamfn.step), ({"skip_nonfinite": True}, 2, update_and_apply)],
+)
+def test_4_bit_moments_hold_no_float32_temporary(options, drafts, step):
+    opt = adamfn.adamw(1e-3, moments="4bit", rounding="stochastic", **options)
+    side, shapes = h100.Side(opt, step, jnp.bfloat16), {"embedding": (32_000, 4096)}
+    # One of the two bytes of a draft takes the old byte's place, unless a skip may need that.
+    extra = h100.analysed(side, shapes)[1] - nbytes(side.arguments(shapes))
+    assert extra / size(shapes) == pytest.approx(drafts, abs=0.05)
+
+
+@pytest.mark.parametrize(
     "name", ["adamw", "clip-skip", "accumulate", "bfloat16", "bfloat16-8bit-stochastic-clip"]
 )
 def test_launches_are_within_a_tenth_of_optax(name):

@@ -51,6 +51,9 @@ def test_no_parameter_sized_temporaries(name, step):
     # Compensated leaves take turns with one float32 buffer. Prodigy copies one weight at a time.
     if name == "prodigy" or (recipe.dtype != jnp.float32 and "stochastic" not in name):
         allowed += 4 * LEAF
+    # Bounds are taken over a draft of two bytes, and over a byte of gaps for each side.
+    if "4bit" in name:
+        allowed += 4 * 3 * LEAF
     assert temporaries(recipe.ours, step, params) < allowed
 
 

@@ -39,7 +39,7 @@ def read_back(values: Mapping[str, Array], stored: Mapping[str, Array]) -> dict[
 def computed_once(x: Array, count: Array) -> Array:
     """`x`, in a buffer for the loops that need it."""
     # XLA never repeats a division.
-    return on_cpu(lambda x: x / jnp.where(count > _LEAST, 1, x), lambda x: x, x)
+    return on_cpu(lambda x: lax.div(x, jnp.where(count > _LEAST, 1, x)), lambda x: x, x)
 
 
 def after(count: Array, x: Array | None) -> Array:

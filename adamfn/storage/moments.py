@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from adamfn.storage import codes
+from adamfn.storage import bounded, codes
 from adamfn.storage.floats import clamp, is_complex, largest, real_dtype, widened
 from adamfn.storage.noise import Noise
 from adamfn.trees.leaves import Aval, DType, Shape
@@ -121,11 +121,15 @@ class Plain(Store):
 
 @dataclasses.dataclass(frozen=True)
 class Pair(Store):
-    """A first moment and its second in one word, of `bits` for each on average."""
+    """A first moment and its second in one word, of `bits` for each on average.
+
+    With `unless_bounded`, only where `Bounded` keeps nothing.
+    """
 
     first: str
     second: str
     bits: int
+    unless_bounded: bool = False
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -136,7 +140,8 @@ class Pair(Store):
         return f"{self.first}_{self.second}_{self.bits}bit"
 
     def layout(self, weight: Aval) -> dict[str, Aval]:
-        return {self.field: _words(weight, f"uint{2 * self.bits}")}
+        is_kept = not (self.unless_bounded and bounded.sides(weight.shape))
+        return {self.field: _words(weight, f"uint{2 * self.bits}")} if is_kept else {}
 
     def encode(self, values: Values, noise: Iterator[Noise]) -> dict[str, Array]:
         first, second = (_to_round(values[name]) for name in self.slots)
@@ -147,6 +152,48 @@ class Pair(Store):
     def decode(self, arrays: Values) -> dict[str, Array]:
         decode = codes.decode_pair8 if self.bits == 8 else codes.decode_pair16
         return dict(zip(self.slots, decode(arrays[self.field].astype(jnp.uint32)), strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounded(Store):
+    """A first moment and its second in one byte, with bounds for each row and each column."""
+
+    first: str
+    second: str
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return self.first, self.second
+
+    @property
+    def field(self) -> str:
+        return f"{self.first}_{self.second}_4bit"
+
+    @property
+    def reshaped(self) -> tuple[str, ...]:
+        return tuple(f"{self.first}_{self.second}_{side}_bounds" for side in ("row", "column"))
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self.field, *self.reshaped
+
+    def layout(self, weight: Aval) -> dict[str, Aval]:
+        if not (sides := bounded.sides(weight.shape)):
+            return {}
+        shapes = (
+            tuple(1 if i in side else n for i, n in enumerate(weight.shape)) for side in sides
+        )
+        kinds = _words(weight, "uint8"), *(Aval(x, np.dtype("uint32")) for x in shapes)
+        return dict(zip(self.fields, kinds, strict=True))
+
+    def encode(self, values: Values, noise: Iterator[Noise]) -> dict[str, Array]:
+        first, second = (_to_round(values[name]) for name in self.slots)
+        arrays = bounded.encode(first, second, next(noise), next(noise))
+        return dict(zip(self.fields, arrays, strict=True))
+
+    def decode(self, arrays: Values) -> dict[str, Array]:
+        values = bounded.decode(*(arrays[field] for field in self.fields))
+        return dict(zip(self.slots, values, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,6 +286,8 @@ def store_named(field: str) -> Store:
     """The store whose array a state's field holds."""
     if match := re.fullmatch(r"(.+)_(scaled_8bit|row_scale)", field):
         return Scaled(match[1])
+    if match := re.fullmatch(r"(.+)_([^_]+)_(4bit|row_bounds|column_bounds)", field):
+        return Bounded(match[1], match[2])
     match = re.fullmatch(r"(.+)_([^_]+)_(8|16)bit", field)
     if not match:
         return Plain(field)
@@ -262,6 +311,6 @@ def _to_round(x: Array) -> Array:
 @_to_round.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
     raise TypeError(
-        "Cannot differentiate through 16-bit or 8-bit moments: they are stored as integers, so "
+        "Cannot differentiate through compact moments: they are stored as integers, so "
         'the derivative would be wrong. Use moments="full", or stop_gradient on the gradients.'
     )

@@ -51,6 +51,7 @@ class Noise(NamedTuple):
     """A random word for each element of an array."""
 
     words: Array
+    seed: Seed
 
     @classmethod
     def draw(cls, seed: Seed, salt: Array, rows: Array | None = None) -> "Noise":
@@ -68,14 +69,18 @@ class Noise(NamedTuple):
             words = (words + _indices(shape, axis, rows)) * seed.slope
         if len(shape) > 1:
             words += _indices(shape, len(shape) - 1, rows)
-        return cls(words * _GOLDEN + seed.offset)
+        return cls(words * _GOLDEN + seed.offset, seed)
 
     def streams(self) -> Iterator["Noise"]:
         """More noise, for each further value that is rounded at the same element."""
         words = self.words
         while True:
             words = words * _NEXT_STREAM
-            yield Noise(words)
+            yield Noise(words, self.seed)
+
+    def redrawn(self, salt: Array) -> "Noise":
+        """Independent noise for a later pass, which then need not read the gradient again."""
+        return Noise.draw(Seed.at(self.seed.offset), salt)
 
     def bits(self, count: int) -> Array:
         """int32 values, uniform in [0, 2**count)."""

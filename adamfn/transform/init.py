@@ -74,6 +74,10 @@ def _arrays(
         return jnp.full(shape, slot.initial, real_dtype(wide.dtype))
 
     for store in (store for store in pipeline.stores if store.field in arrays):
+        starts = [slots[name].initial for name in store.slots]
+        # Zero bits mean zero in every format, and encoding may need temporaries.
+        if all(isinstance(x, float) and x == 0 for x in starts):
+            continue
         values = {name: first_value(slots[name]) for name in store.slots}
         arrays |= {k: x.astype(arrays[k].dtype) for k, x in store.encode(values, noise).items()}
     return {name: placed_like(x, weight, axis) for name, x in arrays.items()}

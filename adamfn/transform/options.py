@@ -99,7 +99,7 @@ Shared options:
     clip_norm: Clip the gradient to this global norm.
     skip_nonfinite: A gradient with inf or NaN changes nothing but `state.total_notfinite`.
     accumulate: Average this many gradients, then take one step.
-    moments: How moments are stored: "full", "16bit" or "8bit".
+    moments: How moments are stored: "full", "16bit", "8bit" or "4bit".
     rounding: How bfloat16 and float16 weights keep small updates: "compensated" (2 more bytes
         a weight) or "stochastic" (none).
     shard_state: A mesh axis over which the weights are replicated. The state is split over it.

@@ -9,6 +9,7 @@ import numpy as np
 from adamfn.rules.pipeline import SCHEDULED, Pipeline
 from adamfn.rules.rule import Rule
 from adamfn.storage.floats import is_complex, widened
+from adamfn.storage.moments import Bounded
 from adamfn.trees.leaves import Aval, aval
 from adamfn.trees.placement import varying_axes
 from adamfn.trees.rows import Rows, dense_aval
@@ -78,6 +79,7 @@ def trained_as(leaf: Leaf, pipeline: Pipeline, has_params: bool) -> Aval | None:
 
 def check_gradient(leaf: Leaf, pipeline: Pipeline) -> None:
     """Check that the rules can take this gradient."""
+    is_bounded = any(isinstance(x, Bounded) and x.field in leaf.state for x in pipeline.stores)
     if isinstance(leaf.grad, Rows):
         if leaf.window is not None:
             raise ValueError(
@@ -89,6 +91,16 @@ def check_gradient(leaf: Leaf, pipeline: Pipeline) -> None:
                 f"{rule.label()} needs the whole table at each step, so it cannot take Rows. "
                 "Give the table another optimizer in groups"
             )
+        if is_bounded:
+            raise ValueError(
+                'with moments="4bit" all rows share a bound for each column, so it cannot take '
+                'Rows. Give the table {"moments": "8bit"} in groups'
+            )
+    if is_bounded and varying_axes(leaf.shaped_like):
+        raise ValueError(
+            'moments="4bit" needs whole rows and columns, but inside shard_map each device holds '
+            "a part. Return the gradients from shard_map, and take the step outside it"
+        )
     for rule in pipeline.rules:
         if rule.needs_whole_leaf and varying_axes(leaf.shaped_like):
             raise ValueError(
