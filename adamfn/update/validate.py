@@ -36,7 +36,7 @@ def check_without_params(pipeline: Pipeline, state: Any) -> None:
 def check_rates(pipeline: Pipeline, weight: Aval) -> None:
     """As in optax, a rate or a decay may be an array that broadcasts to the weight."""
     for name in SCHEDULED:
-        if not (shape := np.shape(getattr(pipeline, name))):
+        if not (shape := getattr(getattr(pipeline, name), "shape", ())):
             continue
         pairs = zip(shape[::-1], weight.shape[::-1], strict=False)
         if len(shape) > len(weight.shape) or any(m not in (1, n) for m, n in pairs):
