@@ -7,9 +7,11 @@ Each cell reads "step / update / optax". Bytes are for each parameter, on each c
 import argparse
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import card
+import charts
 import jax
 import jax.numpy as jnp
 from hlo import Program, Work
@@ -22,6 +24,13 @@ import adamfn
 
 ALL = RECIPES | FINE_TUNING | MATRIX_RECIPES
 ON_EIGHT = ["clip", "bfloat16-8bit-stochastic-clip", "muon"]
+DRAWN = {
+    "adamw": "float32",
+    "bfloat16": "bfloat16 weights",
+    "16bit": "16-bit moments",
+    "8bit": "8-bit moments",
+    "bfloat16-8bit-stochastic": "bfloat16, 8-bit, stochastic",
+}
 # No timing starts later than this, so that the whole command ends within eight minutes.
 SECONDS = 7 * 60
 
@@ -86,10 +95,23 @@ def timed(name: str, shapes: Shapes, rounds: int = 5) -> str:
     return f"{name:30}   {cell((x * 1e3 for x in times), '8.2f')}   {ratios}"
 
 
+def draw(shapes: Shapes, path: Path) -> None:
+    def moved(side: Side) -> float:
+        return analysed(side, shapes)[0].moved / size(shapes)
+
+    ours = {label: moved(sides(ALL[name])[0]) for name, label in DRAWN.items()}
+    title, label = "AdamW's step, compiled for an H100", "bytes moved a parameter (fewer is faster)"
+    charts.bars(ours, moved(sides(ALL["adamw"])[-1]), title, label, "%.0f", path)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="+", choices=ALL, default=list(ALL))
-    names, shapes, start = parser.parse_args(argv).recipes, llama(), time.monotonic()
+    parser.add_argument("--figure", type=Path, help="draw the bytes of AdamW's formats here")
+    args = parser.parse_args(argv)
+    names, shapes, start = args.recipes, llama(), time.monotonic()
+    if args.figure:
+        draw(shapes, args.figure)
     print(f"Compiled for H100s by jax {jax.__version__}: {size(shapes):,} parameters.")
     print("Each cell is adamfn's step / adamfn's update / optax in float32.")
     columns = f"{'bytes moved':>25}{'launches':>22}{'peak bytes':>22}{'bytes exchanged':>22}"

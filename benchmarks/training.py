@@ -8,8 +8,10 @@ is also timed with float32 master weights in its state.
 import argparse
 import operator
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import charts
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,9 +62,11 @@ def training_step(opt: Any, step: Any, dtype: Any, tokens: jax.Array) -> Callabl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=DEFAULT)
+    parser.add_argument("--figure", type=Path, help="draw the ratios through step here")
+    args, ratios = parser.parse_args(), {}
     tokens = jnp.asarray(np.random.default_rng(0).integers(0, 4096, (1, 65)))
     print(f"{machine()}; a transformer of 17M parameters, 64 tokens a step")
-    for name in parser.parse_args().recipes:
+    for name in args.recipes:
         recipe = RECIPES[name]
         sides = [(recipe.ours, adamfn.step), (recipe.ours, update_and_apply)]
         sides.append((recipe.theirs, update_and_apply))
@@ -70,12 +74,16 @@ def main() -> None:
             sides.append((with_master_weights(recipe.theirs), step_master))
         steps = [training_step(*side, recipe.dtype, tokens) for side in sides]
         step, update, *peers = race(steps, 21, recipe.period)
+        ratios[name] = peers[-1] / step
         for peer, theirs in zip(["optax", "with master weights"], peers, strict=False):
             print(
                 f"{name:30}{peer:20}{theirs * 1e3:6.1f} ms; ratio {theirs / step:.2f} through "
                 f"step, {theirs / update:.2f} through update",
                 flush=True,
             )
+    if args.figure:
+        title, label = "A whole training step, measured on a CPU", "speed against optax"
+        charts.bars(ratios, 1, title, label, "%.2f", args.figure)
 
 
 if __name__ == "__main__":

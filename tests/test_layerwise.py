@@ -149,12 +149,12 @@ def test_compensated_weights_keep_small_updates():
         assert np.linalg.norm(y) > 0 and np.linalg.norm(f64(x) - y) < 0.02 * np.linalg.norm(y)
 
 
-@pytest.mark.parametrize("name", ["adamw", "muon"])
-def test_stochastic_formats_take_the_exact_step_on_average(name):
+@pytest.mark.parametrize(("name", "moments"), [("adamw", "4bit"), ("muon", "8bit")])
+def test_stochastic_formats_take_the_exact_step_on_average(name, moments):
     options = {"routing": ROUTING} if name == "muon" else {}
     start = model(jnp.bfloat16, width=128)
     exact = make(name, 1e-3, **options)
-    small = make(name, 1e-3, moments="8bit", rounding="stochastic", **options)
+    small = make(name, 1e-3, moments=moments, rounding="stochastic", **options)
     wanted = run(exact, [by_step(exact)] * 3, optax.tree.cast(start, jnp.float32))[0]
     found = run(small, [by_layer(small)] * 3, start)[0]
     before, wanted, found = (f64(x["layers"]["kernel"]) for x in (start, wanted, found))
@@ -200,6 +200,45 @@ def test_a_nested_stack_numpy_arrays_and_leaves_that_are_not_trained():
     new, _, value = train(params, opt.init(params), 1.0)
     assert (value, new["shift"], new["model"][0]["fn"]) == (36, 1 - 18, jnp.abs)
     np.testing.assert_allclose(new["model"][0]["w"], [2 - 18, 3 - 24], rtol=1e-6)
+
+
+def test_inside_shard_map_each_device_takes_a_part_of_the_batch():
+    opt, mesh = adamfn.sgd(0.1, 0.9, clip_norm=0.1), jax.make_mesh((4,), ("data",))
+    params, x = {"layers": normal(0, 3, 4, 4), "head": normal(1, 4)}, normal(2, 8, 4)
+
+    def train(mean):
+        pieces = lambda p, x: x, lambda w, x: jnp.tanh(x @ w), lambda p, x, _: mean(x @ p["head"])
+        return adamfn.layerwise(opt, *pieces)
+
+    parts = train(lambda x: jax.lax.pmean(x.mean(), "data"))
+    specs = {"in_specs": (jax.P(), jax.P(), jax.P("data")), "out_specs": jax.P()}
+    shared = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+    found = jax.jit(jax.shard_map(parts, mesh=mesh, **specs))(params, opt.init(params), shared)
+    assert_close(
+        jax.device_get(found), jax.device_get(train(jnp.mean)(params, opt.init(params), x))
+    )
+
+
+def test_an_nnx_model_with_statistics_is_refused_and_its_params_are_not():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError, reason="NNX needs an older JAX")
+    stacked = nnx.vmap(lambda key: nnx.BatchNorm(2, rngs=nnx.Rngs(key)))
+    model, opt = nnx.Dict(layers=stacked(jax.random.split(jax.random.key(0), 3))), adamfn.sgd(1.0)
+    train = adamfn.layerwise(
+        opt, lambda p, x: x, lambda w, x: x * w["scale"] + w["bias"], lambda p, x, _: x.sum()
+    )
+    with pytest.raises(ValueError, match="cannot advance a module's statistics"):
+        train(model, opt.init(model), jnp.ones(2))
+    params = nnx.state(model, nnx.Param)
+    nnx.update(model, train(params, opt.init(params), jnp.ones(2))[0])
+    np.testing.assert_array_equal(model["layers"].bias[...], -np.ones((3, 2)))
+
+
+def test_state_in_host_memory_is_refused():
+    opt, on_host = adamfn.adam(0.1), jax.device_put(model(), jax.memory.Space.Host)
+    if on_host["gain"].sharding.memory_kind == "device":
+        pytest.skip("this JAX's CPU back end keeps nothing in host memory")
+    with pytest.raises(ValueError, match="cannot be in host memory"):
+        by_layer(opt)(model(), opt.init(on_host), batch(0))
 
 
 def test_the_ends_cannot_read_the_stack():

@@ -186,7 +186,7 @@ def _backward(network: Network, tape: Tape, stack: Part, norm: Norm | None, upda
         if updates:
             # Between these barriers a leaf's update is one kernel. Without them XLA would compute
             # it once for each array that it writes, from copies of the slices.
-            grads, dx, index = lax.optimization_barrier((grads, dx, index))
+            grads, index = lax.optimization_barrier((grads, index))
             own = stack.layer(leaves, index)
             step = functools.partial(own.step, [g[None] for g in grads], norm)
             new = lax.optimization_barrier(cpu.alone(step, own.before))
