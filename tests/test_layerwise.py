@@ -1,6 +1,7 @@
 """`layerwise` gives the numbers of `jax.grad` and `step`, and holds no whole gradient."""
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -200,6 +201,22 @@ def test_a_nested_stack_numpy_arrays_and_leaves_that_are_not_trained():
     new, _, value = train(params, opt.init(params), 1.0)
     assert (value, new["shift"], new["model"][0]["fn"]) == (36, 1 - 18, jnp.abs)
     np.testing.assert_allclose(new["model"][0]["w"], [2 - 18, 3 - 24], rtol=1e-6)
+
+
+def test_a_module_s_python_floats_are_settings():
+    class Scaled(eqx.Module):
+        layers: dict
+        factor: float
+
+        def __call__(self, x):
+            return x * self.factor
+
+    model = Scaled({"w": jnp.ones(2), "factor": 3.0}, 2.0)
+    opt = adamfn.sgd(0.5, ema=0.9, metrics=True)
+    pieces = lambda m, x: m(x), lambda w, x: x * w["w"] * w["factor"], lambda m, x, _: x
+    new, state, _ = adamfn.layerwise(opt, *pieces)(model, opt.init(model), 1.0)
+    assert (new.factor, new.layers["factor"], *new.layers["w"]) == (2.0, 3.0, -8, -8)
+    assert adamfn.metrics(state)["grad_norm"] == pytest.approx(18 * 2**0.5)
 
 
 def test_inside_shard_map_each_device_takes_a_part_of_the_batch():

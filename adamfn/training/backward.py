@@ -17,8 +17,8 @@ from adamfn.rules.arithmetic import saturate
 from adamfn.trees.leaves import flatten
 from adamfn.update.leaf import Leaf
 from adamfn.update.norm import Norm, joined, norm_of
-from adamfn.update.slicing import Slicing, slicing_of
-from adamfn.update.step import Inputs, Results, Setup, take_step
+from adamfn.update.part import Part
+from adamfn.update.step import Results
 
 Arrays = list[Array]
 
@@ -30,65 +30,6 @@ class Network(NamedTuple):
     layer: Callable[[Arrays, Array, Any], Any]
     last: Callable[[Arrays, Any], Array]
     depth: int
-
-
-class Part(NamedTuple):
-    """The step for some of the leaves."""
-
-    setup: Setup
-    inputs: Inputs
-
-    @property
-    def weights(self) -> Arrays:
-        return [leaf.param for leaf in self.inputs.leaves]
-
-    @property
-    def before(self) -> Results:
-        """The weights and the state, in the form that a step returns."""
-        return Results(self.weights, self.inputs.scalars, [x.state for x in self.inputs.leaves])
-
-    def where(self, flags: Sequence[bool]) -> "Part":
-        def kept(xs: Sequence[Any]) -> tuple[Any, ...]:
-            return tuple(x for x, flag in zip(xs, flags, strict=True) if flag)
-
-        setup = self.setup._replace(
-            dtypes=kept(self.setup.dtypes), choices=kept(self.setup.choices)
-        )
-        return Part(setup, self.inputs._replace(leaves=list(kept(self.inputs.leaves))))
-
-    def _slicing(self, i: int) -> Slicing:
-        pipeline, leaf = self.inputs.pipelines[self.setup.choices[i]], self.inputs.leaves[i]
-        slicing = slicing_of(pipeline, leaf, 0, len(leaf.param))
-        assert slicing is not None
-        return slicing
-
-    def layer(self, leaves: list[Leaf], index: Array) -> "Part":
-        """The step for one layer of stacked `leaves`."""
-        pipelines, parts = list(self.inputs.pipelines), []
-        for i, (choice, start) in enumerate(
-            zip(self.setup.choices, self.inputs.leaves, strict=True)
-        ):
-            # A rate may have an entry for each layer, so each leaf gets a pipeline of its own.
-            own, part = self._slicing(i).read(pipelines[choice], start, leaves[i], index)
-            pipelines.append(own)
-            parts.append(part)
-        choices = tuple(range(len(self.inputs.pipelines), len(pipelines)))
-        return Part(
-            self.setup._replace(choices=choices),
-            self.inputs._replace(pipelines=pipelines, leaves=parts),
-        )
-
-    def with_layer(self, leaves: list[Leaf], index: Array, new: Results) -> list[Leaf]:
-        """Stacked `leaves`, with one layer's results written in."""
-        return [
-            self._slicing(i).write(leaf, new.outputs[i], new.states[i], index)
-            for i, leaf in enumerate(leaves)
-        ]
-
-    def step(self, grads: Arrays, norm: Norm | None, before: Results) -> Results:
-        leaves = list(map(Leaf, grads, before.outputs, before.states))
-        inputs = self.inputs._replace(scalars=before.scalars, leaves=leaves, norm=norm)
-        return take_step(self.setup, inputs)
 
 
 class Tape(NamedTuple):
@@ -151,7 +92,8 @@ def step_in_backward_pass(
         is_taken = new.scalars["count"] > scalars["count"]
         new.scalars["update_norm"] = jnp.where(is_taken, size, scalars["update_norm"])
 
-    stacked, others = iter(done.leaves), map(Leaf, grads, new.outputs, new.states)
+    stacked = iter(done.leaves)
+    others = (Leaf(None, *x) for x in zip(new.outputs, new.states, strict=True))
     leaves = [next(stacked if x else others) for x in is_stacked]
     return Results([x.param for x in leaves], new.scalars, [x.state for x in leaves]), loss
 

@@ -10,13 +10,14 @@ from adamfn.rules.pipeline import Pipeline
 from adamfn.rules.rule import Rule
 from adamfn.rules.stacked import StackedRule
 from adamfn.training import modules
-from adamfn.training.backward import Network, Part, step_in_backward_pass
+from adamfn.training.backward import Network, step_in_backward_pass
 from adamfn.training.stack import Stack
 from adamfn.transform.optimizer import Params, S, Update, require_rate
 from adamfn.transform.plan import Plan
 from adamfn.transform.unpack import unpacked
 from adamfn.trees.leaves import are_weights, flatten, is_array
 from adamfn.update.leaf import Leaf
+from adamfn.update.part import Part
 from adamfn.update.slicing import slicing_of
 
 
@@ -55,9 +56,9 @@ def layerwise(
         leaves, structure = flatten(params)
         grads = structure.unflatten(_chosen(leaves, are_weights(params)))
         setup, inputs, places, pack = unpacked(plan, grads, state, params, True)
-        is_stacked = [i in tree.places for i in places]
-        inner = [i for i in places if i in tree.places]
-        outer = [i for i in places if i not in tree.places]
+        trained = [i for i, x in zip(places, inputs.leaves, strict=True) if x.grad is not None]
+        inner = [i for i in trained if i in tree.places]
+        outer = [i for i in trained if i not in tree.places]
         for i, choice, leaf in zip(places, setup.choices, inputs.leaves, strict=True):
             if i in inner and (reason := _obstacle(inputs.pipelines[choice], leaf, tree.depth)):
                 raise ValueError(f"layerwise cannot update {tree.names[i]}: {reason}.")
@@ -67,6 +68,7 @@ def layerwise(
             lambda weights, x: last(tree.rest(outer, weights), x, batch),
             tree.depth,
         )
+        is_stacked = [i in inner for i in places]
         results, loss = step_in_backward_pass(network, Part(setup, inputs), is_stacked)
         return *pack(results), loss
 
