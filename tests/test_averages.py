@@ -106,3 +106,10 @@ def test_ema_moves_on_where_there_is_no_gradient():
 def test_minimize_returns_the_average():
     result = adamfn.minimize(jnp.sum, 0.0, adamfn.sgd(3.0, ema=0.5), steps=2)
     assert (result.training_params, result.params) == (-6, pytest.approx(-5))
+
+
+@pytest.mark.parametrize("opt", [adamfn.sgd(0.1, ema=0.5), optax.chain(adamfn.adam(0.1))])
+def test_swapped_arguments_are_refused(opt):
+    params = {"w": jnp.ones(2)}
+    with pytest.raises(TypeError, match=r"Call eval_params\(state, params\)"):
+        adamfn.eval_params(params, opt.init(params))

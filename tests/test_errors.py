@@ -134,3 +134,25 @@ def test_build_checks_its_options():
         adamfn.extend.build([], 0.1, clip_norm=-1)
     with pytest.raises(ValueError, match="learning_rate must be"):
         adamfn.extend.build([], -0.1)
+
+
+def test_step_needs_an_optimizer_and_not_its_factory():
+    with pytest.raises(TypeError, match=r"such as adamfn.adam\(1e-3\), got function"):
+        adamfn.step(adamfn.adam, 1.0, adamfn.adam(0.1).init(1.0), 1.0)
+
+
+def test_metrics_needs_a_state_and_not_a_result():
+    result = adamfn.minimize(jnp.sum, 0.0, adamfn.sgd(0.1, metrics=True), steps=1)
+    with pytest.raises(ValueError, match=r"result\.state, got Result"):
+        adamfn.metrics(result)
+
+
+def test_from_optax_cannot_be_traced():
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(adamfn.from_optax, static_argnums=0)(adamfn.adam(1), optax.adam(1).init(1.0), 1.0)
+
+
+def test_lars_is_named_when_it_refuses_rows():
+    opt, table = adamfn.lars(0.1), jnp.ones(3)
+    with pytest.raises(ValueError, match="LARS needs the whole table"):
+        adamfn.step(opt, adamfn.Rows(0, 1.0), opt.init(table), table)

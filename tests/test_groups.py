@@ -250,3 +250,15 @@ def test_a_state_of_other_groups_is_refused():
     for opt, other in [(plain, frozen), (frozen, plain)]:
         with pytest.raises(ValueError, match=r"At embed: state.mu holds .*carry_over"):
             opt.update(model(1), other.init(model(0)), model(0))
+
+
+@pytest.mark.parametrize("broad", ["", "block"])
+def test_a_group_that_earlier_ones_leave_no_leaf_is_refused(broad):
+    params = {"block": {"kernel": jnp.ones(2), "lora": jnp.ones(2)}}
+    with pytest.raises(ValueError, match=f"'lora' gets no leaf.*block/lora goes to '{broad}'"):
+        adamfn.adam(0.1, groups={broad: "frozen", "lora": {}}).init(params)
+
+
+def test_the_group_for_all_the_rest_may_be_empty():
+    opt = adamfn.adam(0.1, groups={"lora": {}, "": "frozen"})
+    assert opt.init({"lora": jnp.ones(2)}).mu["lora"].shape == (2,)

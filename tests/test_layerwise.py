@@ -289,10 +289,12 @@ def test_what_cannot_work_is_refused_with_the_reason(opt, message):
         ({"stack": "blocks"}, "nothing at stack='blocks'. Its paths are embedding"),
         ({"layers": [jnp.ones((2, 3)), jnp.ones(3)]}, r"layers/0 has shape \(2, 3\) and layers/1"),
         ({"layer": lambda w, x: x["h"]}, "layer must return a tree like its x"),
+        ({"last": lambda *xs: (last(*xs), {})}, "last must return the loss alone"),
     ],
 )
 def test_a_model_that_does_not_fit_is_an_error(change, message):
     opt, params = adamfn.sgd(0.1), model() | {"layers": change.get("layers", model()["layers"])}
-    pieces = first, change.get("layer", layer), last, change.get("stack", "layers")
+    pieces = first, change.get("layer", layer), change.get("last", last)
     with pytest.raises((TypeError, ValueError), match=message):
-        adamfn.layerwise(opt, *pieces)(params, opt.init(params), batch(0))
+        train = adamfn.layerwise(opt, *pieces, change.get("stack", "layers"))
+        train(params, opt.init(params), batch(0))

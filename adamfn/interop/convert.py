@@ -60,6 +60,8 @@ def from_optax(opt: Any, optax_state: Any, params: Any, *, count: int | None = N
         >>> print(state.count, state.mu)
         1 0.4
     """
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((optax_state, params))):
+        raise TypeError("from_optax reads the state's values, so call it outside jit.")
     weights = by_name(params)
     values, counts = _read(optax_state, weights)
     rules = opt.update.plan.pipeline.rules if isinstance(opt.update, Update) else ()

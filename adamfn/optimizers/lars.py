@@ -32,6 +32,9 @@ class LocalRate(TrustRatio):
     def where(self) -> Mask | None:
         return self.mask
 
+    def label(self) -> str:
+        return "LARS"
+
 
 @factory
 def lars(

@@ -65,7 +65,7 @@ def layerwise(
         network = Network(
             lambda weights: first(tree.rest(outer, weights), batch),
             lambda weights, index, x: layer(tree.layer(index, inner, weights), x),
-            lambda weights, x: last(tree.rest(outer, weights), x, batch),
+            lambda weights, x: _loss(last(tree.rest(outer, weights), x, batch)),
             tree.depth,
         )
         is_stacked = [i in inner for i in places]
@@ -90,6 +90,15 @@ def layerwise(
         return structure.unflatten(_filled(arrays, settings)), state, loss
 
     return train
+
+
+def _loss(value: Any) -> Array:
+    if isinstance(value, tuple | list | dict):
+        raise TypeError(
+            f"last must return the loss alone, but gave a {type(value).__name__}. layerwise has no "
+            "has_aux: to log other values, call jax.debug.callback in last."
+        )
+    return value
 
 
 def _chosen(leaves: list[Any], flags: list[bool]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from adamfn.rules.pipeline import Pipeline
 from adamfn.rules.rule import Rule
 from adamfn.transform.plan import Group, Plan
 from adamfn.trees.leaves import aval, flatten, identity
-from adamfn.trees.paths import leaf_names, require_match, trainable_leaves
+from adamfn.trees.paths import every_path, leaf_names, require_match, trainable_leaves
 
 
 class Assignment(NamedTuple):
@@ -31,8 +32,10 @@ def assign(plan: Plan, params: Any, count: Any = None) -> Assignment:
     pipelines = [evaluated(plan)]
     if not leaves or not (plan.groups or plan.mask or _routes(plan.pipeline)):
         return Assignment(pipelines, [0] * len(leaves))
-    for pattern in (group.pattern for group in plan.groups):
-        require_match(pattern, params, "groups")
+    if patterns := tuple(group.pattern for group in plan.groups):
+        for pattern in patterns:
+            require_match(pattern, params, "groups")
+        _require_reachable(patterns, every_path(params))
 
     @functools.cache
     def decays(own: Plan) -> list[bool]:
@@ -78,6 +81,20 @@ def scaled(rate: Any, scale: Any, rank: int | None = None) -> Any:
     if isinstance(scale, tuple):
         scale = jnp.array(scale).reshape(-1, *[1] * ((rank or 1) - 1))
     return (lambda count: rate(count) * scale) if callable(rate) else rate * scale
+
+
+# Cached, because an un-jitted step asks at every call.
+@functools.lru_cache(maxsize=32)
+def _require_reachable(patterns: tuple[re.Pattern[str], ...], paths: tuple[str, ...]) -> None:
+    """A broad pattern in front of a narrow one would silently freeze what was meant to train."""
+    winners = {path: next((x for x in patterns if x.search(path)), None) for path in paths}
+    # A pattern for all the rest may well have no leaf left.
+    for pattern in (x for x in patterns if x not in winners.values() and not x.search("")):
+        path, winner = next((k, x) for k, x in winners.items() if x and pattern.search(k))
+        raise ValueError(
+            f"The group {pattern.pattern!r} gets no leaf, because the first match wins: "
+            f"{path} goes to {winner.pattern!r}. Put the narrower pattern first."
+        )
 
 
 def _routes(pipeline: Pipeline) -> bool:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from adamfn.transform.masters import master_weights
 from adamfn.transform.optimizer import Params
-from adamfn.transform.state import is_state, nodes_with
+from adamfn.transform.state import is_state, nodes_with, own_states
 from adamfn.trees.paths import by_name, map_named, without_boxes
 from adamfn.trees.placement import on_device
 from adamfn.update.average import with_newest
@@ -20,7 +20,8 @@ def eval_params(state: Any, params: Params) -> Params:
     """The weights to evaluate: the average that `ema` or a schedule-free optimizer keeps.
 
     For any other optimizer it is `params`. `state` may be that of any chain or wrapper, adamfn's
-    or optax's, in which no link comes after a schedule-free one.
+    or optax's, in which no link comes after a schedule-free one. `params` are the weights that are
+    being trained: the `params` of a result of `minimize` are the average already.
 
     Example:
         >>> import adamfn
@@ -31,6 +32,9 @@ def eval_params(state: Any, params: Params) -> Params:
         >>> print(f"{adamfn.eval_params(state, weight):.3f}")  # (0.5 * 0.9 + 0.8) / 1.5
         0.833
     """
+    # Swapped arguments would pass for an optimizer without an average, and return its state.
+    if own_states(params) and not own_states(state):
+        raise TypeError("params holds an optimizer's state. Call eval_params(state, params).")
     nodes = nodes_with(state, _SCHEDULE_FREE) + nodes_with(state, "average_weight")
     if not nodes:
         return params

@@ -142,6 +142,11 @@ def step(opt: Any, grads: Any, state: S, params: Params, **extra_args: Any) -> t
     """
     if params is None:
         raise ValueError("step needs params: call step(opt, grads, state, params).")
+    if not hasattr(opt, "update"):
+        raise TypeError(
+            f"opt must be an optimizer, such as adamfn.adam(1e-3), got {type(opt).__name__}. "
+            "Call step(opt, grads, state, params)."
+        )
     if isinstance(opt.update, Update):
         require_rate(opt.update.plan)
         return unpack.run(opt.update.plan, grads, state, params, True, extra_args.get("weight"))

@@ -67,7 +67,12 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         >>> print("{grad_norm:.1f} {update_norm:.1f}".format(**adamfn.metrics(state)))
         5.0 0.5
     """
-    found = [node for node in own_states(state) if "grad_norm" in node._fields]
+    if not (states := own_states(state)):
+        raise ValueError(
+            "Expected the state of one of adamfn's optimizers with metrics=True, such as "
+            f"result.state, got {type(state).__name__}."
+        )
+    found = [node for node in states if "grad_norm" in node._fields]
     if len(found) != 1:
         raise ValueError(f"Expected one optimizer with metrics=True, found {len(found)}.")
     fields = {"step": "count", "learning_rate": "last_rate", "grad_norm": "grad_norm"}

@@ -62,7 +62,7 @@ def unpacked(
             f"Expected a state with the fields {plan.fields}, got "
             f"{getattr(state, '_fields', type(state).__name__)}. The order of arguments is "
             "(grads, state, params), and the state must come from this optimizer's init. "
-            "adamfn.from_optax converts a state of other options or of an earlier release."
+            "adamfn.from_optax converts optax's state, or one of other options or releases."
         )
     validate.check_weight(weight, plan.weighted and not flush)
     gradients, structure = flatten(grads, is_leaf=lambda x: x is None or isinstance(x, Rows))

@@ -57,10 +57,14 @@ def without_boxes(tree: Any) -> Any:
     return jax.tree.map(opened, tree, is_leaf=lambda x: _is_box(x) and len(jax.tree.leaves(x)) < 2)
 
 
+def every_path(tree: Any) -> tuple[str, ...]:
+    """The leaves' paths, with those that optax.partition hides."""
+    return leaf_names(flatten(tree, lambda x: x is None or isinstance(x, optax.MaskedNode))[1])
+
+
 def require_match(pattern: re.Pattern[str], tree: Any, option: str) -> None:
-    """Refuse a pattern that no leaf's path has. Leaves that optax.partition hides count too."""
-    hidden = flatten(tree, lambda x: x is None or isinstance(x, optax.MaskedNode))[1]
-    if not any(map(pattern.search, names := leaf_names(hidden))):
+    """Refuse a pattern that no leaf's path has."""
+    if not any(map(pattern.search, names := every_path(tree))):
         shown = ", ".join(names[:8]) + ", ..." * (len(names) > 8)
         raise ValueError(
             f"The {option} pattern {pattern.pattern!r} matches no leaf. The paths are {shown}."
