@@ -1,6 +1,7 @@
 """Train a character-level transformer with compact state, beside optax's float32 AdamW."""
 
 import argparse
+import functools
 import operator
 from pathlib import Path
 
@@ -12,21 +13,15 @@ import optax
 
 import adamfn
 
+ADAMW = functools.partial(adamfn.adamw, b2=0.99)
+SMALL = {"moments": "8bit", "rounding": "stochastic"}
+HALF = "Muon, half the steps"
 RUNS = {
-    "optax, float32": (optax.adamw, {}, jnp.float32),
-    "16-bit moments": (adamfn.adamw, {"moments": "16bit"}, jnp.float32),
-    "8-bit moments": (adamfn.adamw, {"moments": "8bit"}, jnp.float32),
-    "bfloat16, 8-bit, stochastic": (
-        adamfn.adamw,
-        {"moments": "8bit", "rounding": "stochastic"},
-        jnp.bfloat16,
-    ),
-    "4-bit moments": (adamfn.adamw, {"moments": "4bit"}, jnp.float32),
-    "bfloat16, 4-bit, stochastic": (
-        adamfn.adamw,
-        {"moments": "4bit", "rounding": "stochastic"},
-        jnp.bfloat16,
-    ),
+    "optax, float32": (optax.adamw, {"b2": 0.99}, jnp.float32),
+    **{f"{x}-bit moments": (ADAMW, {"moments": f"{x}bit"}, jnp.float32) for x in (16, 8, 4)},
+    "bfloat16, 8-bit, stochastic": (ADAMW, SMALL, jnp.bfloat16),
+    "bfloat16, 4-bit, stochastic": (ADAMW, SMALL | {"moments": "4bit"}, jnp.bfloat16),
+    HALF: (adamfn.muon, SMALL, jnp.bfloat16),
 }
 
 
@@ -38,17 +33,16 @@ def main(argv: list[str] | None = None) -> dict[str, list[float]]:
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     args = parser.parse_args(argv)
 
-    schedule = optax.warmup_cosine_decay_schedule(0.0, 6e-3, args.steps // 10, args.steps)
     losses: dict[str, list[float]] = {name: [] for name in args.runs}
     for name in args.runs:
         factory, options, dtype = RUNS[name]
-        opt = factory(schedule, b2=0.99, weight_decay=0.1, **options)
+        steps = args.steps // 2 if name == HALF else args.steps
+        schedule = optax.warmup_cosine_decay_schedule(0.0, 6e-3, steps // 10, steps)
+        opt = factory(schedule, weight_decay=0.1, **options)
         for seed in range(args.seeds):
             loss, params, train, held_out = models.char_transformer(seed, args.text)
             params = jax.tree.map(operator.methodcaller("astype", dtype), params)
-            run = adamfn.minimize(
-                loss, params, opt, train, steps=args.steps, batch_size=16, key=seed
-            )
+            run = adamfn.minimize(loss, params, opt, train, steps=steps, batch_size=16, key=seed)
             losses[name].append(float(jax.jit(loss)(run.params, held_out)))
         nbytes = sum(x.nbytes for x in jax.tree.leaves((run.params, run.state)))
         size = sum(x.size for x in jax.tree.leaves(params))

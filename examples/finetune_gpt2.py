@@ -24,10 +24,13 @@ RUNS = {
     "optax, float32": (optax.adamw(RATE), jnp.float32),
     "optax, bfloat16": (optax.adamw(RATE), jnp.bfloat16),
     "adamfn, bfloat16": (adamfn.adamw(RATE), jnp.bfloat16),
-    "adamfn, bfloat16, 8-bit, stochastic": (
-        adamfn.adamw(RATE, moments="8bit", rounding="stochastic"),
-        jnp.bfloat16,
-    ),
+    **{
+        f"adamfn, bfloat16, {bits}-bit, stochastic": (
+            adamfn.adamw(RATE, moments=f"{bits}bit", rounding="stochastic"),
+            jnp.bfloat16,
+        )
+        for bits in (8, 4)
+    },
 }
 
 

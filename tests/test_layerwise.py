@@ -283,6 +283,13 @@ def test_what_cannot_work_is_refused_with_the_reason(opt, message):
         by_layer(opt)(model(), opt.init(model()), batch(0))
 
 
+def test_4_bit_bounds_that_span_layers_are_refused():
+    opt, params = adamfn.adam(0.1, moments="4bit"), {"layers": jnp.ones((96, 96))}
+    train = adamfn.layerwise(opt, lambda p, x: x, jnp.multiply, lambda p, x, _: x.sum())
+    with pytest.raises(ValueError, match="layers share some of their state"):
+        train(params, opt.init(params), jnp.ones(96))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -155,5 +155,8 @@ def _obstacle(pipeline: Pipeline, leaf: Leaf, depth: int) -> str | None:
                 "Use step, or give the stack another optimizer in groups"
             )
     if slicing_of(pipeline, leaf, 0, depth) is None:
-        return f"its layers share some of their state with moments={pipeline.moments!r}"
+        return (
+            f"its layers share some of their state with moments={pipeline.moments!r}. Give it "
+            "wider moments in groups"
+        )
     return None
