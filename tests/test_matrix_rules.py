@@ -1,5 +1,7 @@
 """Muon's orthogonalization and SOAP's bases, on hard matrices."""
 
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -189,3 +191,10 @@ def test_eval_params_inside_a_partition_and_a_chain():
     averaged = jax.jit(adamfn.eval_params)(state, params)
     np.testing.assert_allclose(averaged["a"], path[-1], atol=1e-5)
     np.testing.assert_array_equal(averaged["b"], params["b"])
+
+
+def test_a_cpu_gets_no_batched_qr():
+    # Two at once deadlock on two cores, but only now and then.
+    opt, params = adamfn.soap(0.1, routing={"": "sio"}), jnp.ones((5, 4, 3))
+    text = jax.jit(opt.update).lower(params, opt.init(params), params).as_text()
+    assert sorted(re.findall(r"geqrf.*: \(tensor<(.*?)xf32>", text)) == ["3x3", "4x4"]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import HALVES, OPTIMIZERS, all_finite, f64, final, make, normal
 
 import adamfn
+from adamfn.trees.paths import by_name
 
 shapes = st.lists(st.integers(0, 5), max_size=4).map(tuple)
 leaves = st.builds(jax.ShapeDtypeStruct, shapes, st.sampled_from([jnp.float32, *HALVES]))
@@ -39,8 +40,9 @@ def kinds(values):
 @settings(max_examples=40)
 @given(st.sampled_from(OPTIMIZERS), trees, leaves, options)
 def test_invariants(name, tree, leaf, options):
-    opt = make(name, **options)
     params = jax.tree.map(lambda x: normal(0, *x.shape, dtype=x.dtype), [tree, leaf])
+    routes = {f"^{path}$": "io".rjust(x.ndim, "s") for path, x in by_name(params).items()}
+    opt = make(name, **options, **{"routing": routes} if name in ("muon", "soap") else {})
     state = start = jax.jit(opt.init)(params)
     update = jax.jit(opt.update)
     rng = np.random.default_rng(0)

@@ -4,6 +4,7 @@ Each goes through `only.on_cpu`, so a program for another device holds nothing f
 To follow a step, read each of these functions as its first argument.
 """
 
+from adamfn.cpu.matrices import factorized, in_bfloat16
 from adamfn.cpu.memory import (
     after,
     alone,
@@ -15,7 +16,6 @@ from adamfn.cpu.memory import (
     written,
 )
 from adamfn.cpu.norm import sums_of_squares
-from adamfn.cpu.products import in_bfloat16
 from adamfn.cpu.sums import summed
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "alone",
     "computed_again",
     "computed_once",
+    "factorized",
     "in_bfloat16",
     "once_read",
     "read_back",

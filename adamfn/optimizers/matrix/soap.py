@@ -8,6 +8,7 @@ from typing import Any, Self, Unpack
 import jax.numpy as jnp
 from jax import Array, lax
 
+from adamfn import cpu
 from adamfn.optimizers.matrix.layout import Layout
 from adamfn.optimizers.matrix.polar import adjoint
 from adamfn.optimizers.matrix.routing import checked_routing
@@ -128,7 +129,8 @@ def _refreshed(slots: Stack) -> Stack:
     for side, basis in _bases(slots).items():
         peak = lax.stop_gradient(jnp.max(jnp.abs(slots[side]), axis=(1, 2), keepdims=True))
         # The ridge leaves a basis as it is where a factor has no rank.
-        q, _ = jnp.linalg.qr(slots[side] / floored(peak) @ basis + 1e-6 * basis)
+        power = slots[side] / floored(peak) @ basis + 1e-6 * basis
+        q = cpu.factorized(lambda x: jnp.linalg.qr(x)[0], power)
         # QR stores by columns. XLA would have every step copy all bases into that order.
         q = lax.optimization_barrier(q.ravel()).reshape(q.shape)
         new[f"{side}_basis"], turns[side] = q, adjoint(basis) @ q
