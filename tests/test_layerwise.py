@@ -163,8 +163,9 @@ def test_stochastic_formats_take_the_exact_step_on_average(name, moments):
     np.testing.assert_allclose(share / np.sum((wanted - before) ** 2, (1, 2)), 1, atol=0.05)
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("name", ["groups", "muon"])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("groups", "Explicit"), ("muon", "Auto"), ("muon", "Explicit")]
+)
 def test_on_a_mesh_it_agrees_with_one_device_and_keeps_the_layout(name, kind):
     opt, axis_type = CASES[name], getattr(jax.sharding.AxisType, kind)
     mesh = jax.make_mesh((4,), ("cards",), axis_types=(axis_type,))

@@ -97,6 +97,7 @@ def test_groups_need_no_temporary(step):
     assert temporaries(FINE_TUNING["groups"].ours, step, params) < LEAF // 4 + for_a_norm(params)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="the oldest XLA needs 28 on a CPU")
 def test_soap_s_temporaries_are_at_most_8_bytes_a_parameter():
     shapes = {k: x for k, x in transformer().items() if k.endswith("kernel")}
     params = {k: jax.ShapeDtypeStruct(x, "float32") for k, x in shapes.items()}
