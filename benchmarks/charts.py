@@ -11,7 +11,8 @@ def bars(
 ) -> None:
     """A bar for each of adamfn's recipes, and a line where optax is."""
     figure, ax = plt.subplots(figsize=(7.5, 1.2 + 0.3 * len(values)), layout="constrained")
-    ax.bar_label(ax.barh(list(values), list(values.values()), 0.7), fmt=form, padding=-34, c="w")
+    drawn = ax.barh(list(values), list(values.values()), 0.7)
+    ax.bar_label(drawn, fmt=form, label_type="center", color="white")
     ax.axvline(optax, color="black", linestyle="--", label="optax")
     ax.invert_yaxis()
     ax.set(xlabel=label, xlim=(0, 1.2 * max(optax, *values.values())))

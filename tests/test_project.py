@@ -46,6 +46,7 @@ def test_digits():
     assert Path("digits.png").stat().st_size > 10_000
 
 
+@pytest.mark.experiment
 def test_char_transformer_reads_an_ordinary_text_file():
     Path("text").write_bytes(b"\xef\xbb\xbfna\xc3\xafve caf\xe9\r\n" * 200)
     arguments = ["text", "--steps=20", "--seeds=1", "--runs", "bfloat16, 8-bit, stochastic"]
@@ -55,6 +56,7 @@ def test_char_transformer_reads_an_ordinary_text_file():
         corpus.split(np.arange(99), 65)
 
 
+@pytest.mark.experiment
 def test_the_fine_tune_resumes_exactly_and_leaves_its_embeddings():
     start = optax.tree.cast(transformer.init(jax.random.key(0), 9, 64, 8, 1), "bfloat16")
     data = [np.arange(4 * 65).reshape(4, 65) % 9] * 2
@@ -86,6 +88,7 @@ def test_framework_examples(name):
     assert run_example(name)["accuracy"] > 0.95
 
 
+@pytest.mark.experiment
 @pytest.mark.parametrize(
     "command",
     [
