@@ -244,8 +244,9 @@ def test_an_nnx_model_with_statistics_is_refused_and_its_params_are_not():
     train = adamfn.layerwise(
         opt, lambda p, x: x, lambda w, x: x * w["scale"] + w["bias"], lambda p, x, _: x.sum()
     )
-    with pytest.raises(ValueError, match="cannot advance a module's statistics"):
-        train(model, opt.init(model), jnp.ones(2))
+    for whole in (model, nnx.state(model)):
+        with pytest.raises(ValueError, match="cannot advance a module's statistics"):
+            train(whole, opt.init(whole), jnp.ones(2))
     params = nnx.state(model, nnx.Param)
     nnx.update(model, train(params, opt.init(params), jnp.ones(2))[0])
     np.testing.assert_array_equal(model["layers"].bias[...], -np.ones((3, 2)))

@@ -131,7 +131,7 @@ def _checked_plan(opt: Any) -> Plan:
 
 
 def _check_arguments(params: Any, state: Any) -> None:
-    if jax.tree.leaves(modules.split(params)[1]):
+    if jax.tree.leaves(modules.split(params)[1]) or modules.holds_statistics(params):
         raise ValueError(
             "layerwise cannot advance a module's statistics or random streams. Pass "
             "nnx.state(model, nnx.Param) as params, and carry random keys in x."
