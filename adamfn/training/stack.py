@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from adamfn.trees.leaves import flatten, is_array
-from adamfn.trees.paths import leaf_names
+from adamfn.trees.paths import leaf_names, listed
 
 
 class Stack(NamedTuple):
@@ -32,8 +32,7 @@ class Stack(NamedTuple):
         names, numbered = leaf_names(structure), structure.unflatten(range(len(leaves)))
         if not any(f"{name}/".startswith(f"{path}/") for name in names):
             raise ValueError(
-                f"params has nothing at stack={path!r}. Its paths are {', '.join(names[:8])}"
-                + (", ..." if len(names) > 8 else ".")
+                f"params has nothing at stack={path!r}. Its paths are {listed(names)}."
             )
         places, form = flatten(functools.reduce(_child, path.split("/"), numbered))
         shapes = {names[i]: np.shape(leaves[i]) for i in places if is_array(leaves[i])}

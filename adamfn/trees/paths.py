@@ -62,12 +62,17 @@ def every_path(tree: Any) -> tuple[str, ...]:
     return leaf_names(flatten(tree, lambda x: x is None or isinstance(x, optax.MaskedNode))[1])
 
 
+def listed(paths: tuple[str, ...]) -> str:
+    """The first few, for an error."""
+    return ", ".join(paths[:8]) + ", ..." * (len(paths) > 8)
+
+
 def require_match(pattern: re.Pattern[str], tree: Any, option: str) -> None:
     """Refuse a pattern that no leaf's path has."""
     if not any(map(pattern.search, names := every_path(tree))):
-        shown = ", ".join(names[:8]) + ", ..." * (len(names) > 8)
         raise ValueError(
-            f"The {option} pattern {pattern.pattern!r} matches no leaf. The paths are {shown}."
+            f"The {option} pattern {pattern.pattern!r} matches no leaf. "
+            f"The paths are {listed(names)}."
         )
 
 
