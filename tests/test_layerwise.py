@@ -252,6 +252,12 @@ def test_an_nnx_model_with_statistics_is_refused_and_its_params_are_not():
     np.testing.assert_array_equal(model["layers"].bias[...], -np.ones((3, 2)))
 
 
+def test_linen_s_batch_stats_are_refused():
+    opt, variables = adamfn.sgd(0.1), {"params": model(), "batch_stats": {"mean": jnp.ones(2)}}
+    with pytest.raises(ValueError, match="params holds batch_stats"):
+        by_layer(opt)(variables, opt.init(variables), batch(0))
+
+
 def test_state_in_host_memory_is_refused():
     opt, on_host = adamfn.adam(0.1), jax.device_put(model(), jax.memory.Space.Host)
     if on_host["gain"].sharding.memory_kind == "device":

@@ -11,6 +11,7 @@ from adamfn.rules.rule import Rule
 from adamfn.rules.stacked import StackedRule
 from adamfn.training import modules
 from adamfn.training.backward import Network, step_in_backward_pass
+from adamfn.training.model import holds_batch_stats
 from adamfn.training.stack import Stack
 from adamfn.transform.optimizer import Params, S, Update, require_rate
 from adamfn.transform.plan import Plan
@@ -131,6 +132,11 @@ def _checked_plan(opt: Any) -> Plan:
 
 
 def _check_arguments(params: Any, state: Any) -> None:
+    if holds_batch_stats(params):
+        raise ValueError(
+            "params holds batch_stats, which would be trained as if they were weights. Pass "
+            'variables["params"] as params.'
+        )
     if jax.tree.leaves(modules.split(params)[1]) or modules.holds_statistics(params):
         raise ValueError(
             "layerwise cannot advance a module's statistics or random streams. Pass "

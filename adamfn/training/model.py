@@ -52,8 +52,13 @@ def strong(x: Any) -> jax.Array:
     return x.astype(x.dtype) if jax.typeof(x).weak_type else x
 
 
+def holds_batch_stats(params: Any) -> bool:
+    """Whether these are all of a linen model's variables, and not only its weights."""
+    return isinstance(params, Mapping) and {"params", "batch_stats"} <= params.keys()
+
+
 def split(params: Any, model_state: Any) -> tuple[Model, Rest]:
-    if isinstance(params, Mapping) and {"params", "batch_stats"} <= params.keys():
+    if holds_batch_stats(params):
         raise ValueError(
             "params holds batch_stats, which would be trained as if they were weights. Pass "
             'variables["params"] as params, and the other collections as model_state.'
